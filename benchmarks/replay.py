@@ -1,0 +1,46 @@
+"""Builds and drives replay.cu, which times the CUDA kernels without MLX's host work."""
+
+import ctypes
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_fused._extension import ext
+
+ROOT = Path(__file__).resolve().parents[1]
+LIBRARY = ROOT / "build" / "libreplay.so"
+
+
+def build(architecture: str = "native") -> None:
+    mlx = Path(mx.__file__).parent
+    sources = ["benchmarks/replay.cu", "kernels/gpu/kernels.cu"]
+    flags = ["-std=c++20", "-O3", "-DNDEBUG", "--fmad=false", f"-arch={architecture}", "-shared"]
+    linking = ["-Xcompiler=-fPIC", f"-L{mlx}/lib", "-lmlx"]
+    LIBRARY.parent.mkdir(exist_ok=True)
+    command = ["nvcc", *flags, "-I.", f"-isystem={mlx}/include", *sources, *linking, "-o", LIBRARY]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
+class KernelTimer:
+    def __init__(self, library: Path = LIBRARY) -> None:
+        real = Path(ext.__file__).with_name("libmlx_fused_cuda.so")
+        self._recorder = ext.load_backend(str(library), str(real))
+        self._replay = ctypes.CDLL(str(library)).replay
+        self._replay.restype = ctypes.c_double
+
+    def microseconds(self, calls: list[Callable[[], Any]], *, empty: bool = False) -> float:
+        """Device time per call, when the calls run one after another."""
+        real = ext.backend_for(True)
+        ext.set_backend(True, self._recorder, "")
+        try:
+            results = [call() for call in calls]
+            mx.eval(results)
+        finally:
+            ext.set_backend(True, real, "")
+        total = self._replay(empty)
+        if total < 0:
+            raise RuntimeError("CUDA reported an error during the replay")
+        return total / len(calls)

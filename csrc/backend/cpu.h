@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/cpu/kernels.h"
+
+namespace mlx_fused {
+
+struct InstructionSet {
+  const char* name;
+  cpu::Run* run;
+};
+
+// Those that this processor can run, fastest first.
+const std::vector<InstructionSet>& instruction_sets();
+
+// Forces one of them, for tests and benchmarks. An empty name restores the fastest.
+void use_instruction_set(const std::string& name);
+
+}  // namespace mlx_fused

@@ -1,0 +1,79 @@
+// The private module mlx_fused._ext: the ops, and control of the back ends.
+#include "csrc/python/module.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "csrc/backend/cpu.h"
+#include "csrc/rope/lineage.h"
+
+namespace nb = nanobind;
+using namespace mlx_fused;
+
+namespace {
+
+mx::Device::DeviceType device_type(bool gpu) { return gpu ? mx::Device::gpu : mx::Device::cpu; }
+
+void define_backends(nb::module_& module) {
+  // Back ends are never destroyed: work that they queued may outlive the interpreter.
+  nb::class_<Backend>(module, "Backend")
+      .def_prop_ro("name", &Backend::name)
+      .def("describe", &Backend::describe)
+      .def("register_library", &Backend::register_library)
+      .def("address", [](const Backend& backend, const mx::array& x) {
+        if (x.size() == 0 || x.status() == mx::array::unscheduled) {
+          throw std::invalid_argument("Only an evaluated array that is not empty has an address.");
+        }
+        return backend.address(x);
+      });
+
+  module.def("load_backend", load_backend, nb::rv_policy::reference);
+  module.def(
+      "create_metal_backend",
+      []([[maybe_unused]] const std::string& shaders) -> Backend* {
+#if defined(MLX_FUSED_METAL)
+        return create_metal_backend(shaders.c_str());
+#else
+        throw std::runtime_error("it was built without Metal");
+#endif
+      },
+      nb::rv_policy::reference);
+  module.def(
+      "backend_for",
+      [](bool gpu) { return &backend_for(device_type(gpu)); },
+      nb::rv_policy::reference);
+  module.def(
+      "set_backend",
+      [](bool gpu, Backend* backend, const std::string& why_not) {
+        set_backend(device_type(gpu), backend, why_not);
+      },
+      nb::arg(),
+      nb::arg().none(),
+      nb::arg());
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) {
+      names.push_back(set.name);
+    }
+    return names;
+  });
+  module.def("force", [](const std::string& instruction_set, bool split, uint32_t heads_per_thread) {
+    use_instruction_set(instruction_set);
+    tuning().split = split;
+    tuning().heads_per_thread = heads_per_thread;
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_ext, module) {
+  // False if MLX was built with a nanobind whose internals differ. No array can cross then.
+  const bool shares_types = nb::type<mx::array>().is_valid();
+  module.attr("shares_mlx_types") = shares_types;
+  if (shares_types) {
+    define_ops(module);
+    define_backends(module);
+    module.def("is_tracing", is_tracing);
+  }
+}

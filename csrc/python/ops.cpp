@@ -1,0 +1,185 @@
+// Bindings of the ops. python/mlx_fused gives them their names, defaults and docstrings, and passes
+// every argument by position.
+#include "csrc/moe/ops.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "csrc/python/arguments.h"
+#include "csrc/python/module.h"
+
+namespace mlx_fused {
+namespace {
+
+using Any = nb::handle;
+
+// Turns a primitive's outputs into a tuple, in which a quantized pool is a tuple again.
+class Results {
+ public:
+  explicit Results(Arrays outputs) : outputs_(std::move(outputs)) {}
+
+  nb::object array() { return nb::cast(std::move(outputs_[next_++])); }
+
+  nb::object pool(const Pool& given) { return given.scales ? tuple({array(), array(), array()}) : array(); }
+
+  // A braced list is evaluated in order, which function arguments are not.
+  static nb::tuple tuple(std::initializer_list<nb::object> items) {
+    nb::tuple result = nb::steal<nb::tuple>(PyTuple_New(Py_ssize_t(items.size())));
+    if (!result.is_valid()) {
+      throw nb::python_error();
+    }
+    Py_ssize_t i = 0;
+    for (const nb::object& item : items) {
+      PyTuple_SET_ITEM(result.ptr(), i++, item.inc_ref().ptr());
+    }
+    return result;
+  }
+
+ private:
+  Arrays outputs_;
+  size_t next_ = 0;
+};
+
+nb::tuple bind_rope_pool_fused(
+    Any q, Any k, Any v, Any positions, Any slots, Any k_pool, Any v_pool, Any head_dim,
+    Any num_qo_heads, Any num_kv_heads, Any rope_base, const Rotary* rotary, Any q_norm, Any k_norm,
+    Any norm_eps, Any layout, Any stream) {
+  const Arguments read("rope_pool_fused");
+  const mx::array& queries = read.array("q", q);
+  const Update update = {
+      read.array("k", k), read.array("v", v), read.pool("k_pool", k_pool),
+      read.pool("v_pool", v_pool), read.heads_first(layout)};
+  Results out(rope_pool_fused(
+      queries,
+      update,
+      read.array("positions", positions),
+      read.array("slots", slots),
+      {read.optional_integer("head_dim", head_dim),
+       read.optional_integer("num_qo_heads", num_qo_heads),
+       read.optional_integer("num_kv_heads", num_kv_heads)},
+      read.optional_real("rope_base", rope_base),
+      rotary,
+      {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm),
+       read.real("norm_eps", norm_eps)},
+      read.stream(stream)));
+  return out.tuple({out.array(), out.array(), out.pool(update.k_pool), out.pool(update.v_pool)});
+}
+
+mx::array bind_apply_rotary(const Rotary& rotary, Any x, Any positions, Any stream) {
+  const Arguments read("Rotary");
+  return apply_rotary(
+      rotary, read.array("x", x), read.array("positions", positions), read.stream(stream));
+}
+
+mx::array
+bind_rope(Any a, Any dims, Any traditional, Any base, Any scale, Any offset, Any freqs, Any stream) {
+  const Arguments read("rope");
+  return rope(
+      read.array("a", a),
+      read.integer("dims", dims),
+      read.flag("traditional", traditional),
+      read.optional_real("base", base),
+      read.real("scale", scale),
+      read.offset(offset),
+      read.optional_array("freqs", freqs),
+      read.stream(stream));
+}
+
+Batch read_batch(const Arguments& read, Any seqlens, Any cu_seqlens, Any block_table) {
+  return {
+      read.array("seqlens", seqlens),
+      read.array("cu_seqlens", cu_seqlens),
+      read.optional_array("block_table", block_table)};
+}
+
+nb::tuple bind_append_kv(
+    Any k, Any v, Any k_cache, Any v_cache, Any seqlens, Any cu_seqlens, const Rotary* rotary,
+    Any block_table, Any layout, Any stream) {
+  const Arguments read("append_kv");
+  const Update update = {
+      read.array("k", k), read.array("v", v), read.pool("k_cache", k_cache),
+      read.pool("v_cache", v_cache), read.heads_first(layout)};
+  const Batch batch = read_batch(read, seqlens, cu_seqlens, block_table);
+  Results out(append_kv(update, batch, rotary, read.stream(stream)));
+  return out.tuple({out.pool(update.k_pool), out.pool(update.v_pool)});
+}
+
+nb::tuple bind_locate_tokens(
+    Any seqlens, Any cu_seqlens, Any num_tokens, Any block_size, Any block_table, Any stream) {
+  const Arguments read("locate_tokens");
+  Results out(locate_tokens(
+      read_batch(read, seqlens, cu_seqlens, block_table),
+      read.integer("num_tokens", num_tokens),
+      read.integer("block_size", block_size),
+      read.stream(stream)));
+  return out.tuple({out.array(), out.array()});
+}
+
+nb::tuple bind_rope_cache(
+    Any q, Any k, Any v, Any keys, Any values, Any offset, int index, const Rotary& rotary,
+    Any q_norm, Any k_norm, double norm_eps) {
+  const Arguments read("accelerate");
+  const Update update = {
+      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values), true};
+  Results out(rope_cache(
+      read.array("q", q),
+      update,
+      read.offset(offset),
+      index,
+      rotary,
+      {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
+      read.stream(nb::none())));
+  return out.tuple({out.array(), out.pool(update.k_pool), out.pool(update.v_pool)});
+}
+
+mx::array bind_silu_mul(Any gate, Any up, Any stream) {
+  const Arguments read("silu_mul");
+  return silu_mul(read.array("gate", gate), read.array("up", up), read.stream(stream));
+}
+
+mx::array bind_weighted_sum(Any experts, Any weights, Any residual, Any stream) {
+  const Arguments read("weighted_sum");
+  return weighted_sum(
+      read.array("experts", experts),
+      read.array("weights", weights),
+      read.optional_array("residual", residual),
+      read.stream(stream));
+}
+
+nb::tuple bind_weighted_sum_rms_norm(
+    Any experts, Any weights, Any residual, Any norm_weight, Any eps, Any stream) {
+  const Arguments read("weighted_sum_rms_norm");
+  Results out(weighted_sum_rms_norm(
+      read.array("experts", experts),
+      read.array("weights", weights),
+      read.array("residual", residual),
+      read.array("norm_weight", norm_weight),
+      read.real("eps", eps),
+      read.stream(stream)));
+  return out.tuple({out.array(), out.array()});
+}
+
+// Every argument may be None, so that Arguments and not nanobind reports it.
+template <typename Result, typename... Parameters>
+void define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
+  module.def(name, function, (void(sizeof(Parameters)), nb::arg().none())...);
+}
+
+}  // namespace
+
+void define_ops(nb::module_& module) {
+  nb::class_<Rotary>(module, "Rotation");
+  module.def("rotation_from_freqs", rotary_from_freqs);
+  module.def("rotation_from_table", rotary_from_table);
+
+  define(module, "rope_pool_fused", bind_rope_pool_fused);
+  define(module, "apply_rotary", bind_apply_rotary);
+  define(module, "rope", bind_rope);
+  define(module, "append_kv", bind_append_kv);
+  define(module, "locate_tokens", bind_locate_tokens);
+  define(module, "rope_cache", bind_rope_cache);
+  define(module, "silu_mul", bind_silu_mul);
+  define(module, "weighted_sum", bind_weighted_sum);
+  define(module, "weighted_sum_rms_norm", bind_weighted_sum_rms_norm);
+}
+
+}  // namespace mlx_fused

@@ -1,0 +1,103 @@
+#include "csrc/rope/rotation.h"
+
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <mutex>
+
+namespace mlx_fused {
+namespace {
+
+// The fraction of `turns`, in units of 2^-64.
+uint64_t to_fixed_point(double turns) {
+  const double magnitude = std::abs(turns);
+  const uint64_t fixed = uint64_t(std::ldexp(magnitude - std::floor(magnitude), 64));
+  return turns < 0 ? 0 - fixed : fixed;
+}
+
+// scale / (2 pi freq), with each step's rounding error carried along: at 2^31 radians, the three
+// roundings of plain float64 would use up most of the error that is promised.
+uint64_t turns_per_position(double scale, double freq) {
+  constexpr double kPerRadian = 0x1.45f306dc9c883p-3;        // 1 / (2 pi),
+  constexpr double kPerRadianRest = -0x1.6b01ec5417056p-57;  // and what that misses.
+  const double radians = scale / freq;
+  if (std::isinf(freq) || !std::isfinite(radians)) {
+    return 0;
+  }
+  const double radians_rest = std::fma(-radians, freq, scale) / freq;
+  const double turns = radians * kPerRadian;
+  const double turns_rest =
+      std::fma(radians, kPerRadian, -turns) + radians * kPerRadianRest + radians_rest * kPerRadian;
+  return to_fixed_point(turns) + to_fixed_point(turns_rest);
+}
+
+}  // namespace
+
+Rotary rotary_from_freqs(
+    const std::vector<double>& freqs,
+    const std::vector<uint8_t>& axes,
+    int start,
+    bool traditional,
+    double scale,
+    double mscale) {
+  Rotation rotation = {2 * int(freqs.size()), start, traditional};
+  rotation.args.cos_factor = rotation.args.sin_factor = float(mscale);
+  std::vector<uint64_t> words(freqs.size() + (axes.size() + 7) / 8);
+  for (size_t i = 0; i < freqs.size(); ++i) {
+    words[i] = turns_per_position(scale, freqs[i]);
+  }
+  if (!axes.empty()) {
+    rotation.source = kTurnsAxes;
+    rotation.axes = *std::max_element(axes.begin(), axes.end()) + 1;
+    std::memcpy(&words[freqs.size()], axes.data(), axes.size());
+  }
+  return {rotation, mx::array(words.begin(), {int(words.size())}, mx::uint64)};
+}
+
+Rotary rotary_from_base(int dims, double base, bool traditional, double scale) {
+  struct Entry {
+    double base;
+    double scale;
+    Rotary rotary;
+  };
+  constexpr size_t kKept = 32;
+  static std::mutex mutex;
+  // Never destroyed: MLX's allocator may go first.
+  static auto& recent = *new std::deque<Entry>;
+
+  const std::lock_guard lock(mutex);
+  for (const Entry& entry : recent) {
+    const Rotation& rotation = entry.rotary.rotation;
+    if (entry.base == base && entry.scale == scale && rotation.dims == dims &&
+        rotation.traditional == traditional) {
+      return entry.rotary;
+    }
+  }
+  std::vector<double> freqs(dims / 2);
+  for (size_t i = 0; i < freqs.size(); ++i) {
+    freqs[i] = std::pow(base, 2.0 * double(i) / dims);
+  }
+  if (recent.size() == kKept) {
+    recent.pop_back();
+  }
+  recent.push_front({base, scale, rotary_from_freqs(freqs, {}, 0, traditional, scale, 1.0)});
+  return recent.front().rotary;
+}
+
+Rotary rotary_from_lazy_freqs(const mx::array& freqs, bool traditional, double scale) {
+  Rotation rotation = {2 * int(freqs.size()), 0, traditional, kFreqs};
+  // Four times a mantissa, over 2 pi, lies between 0.3 and 0.7, and so fills the 64 bits.
+  int exponent = 0;
+  rotation.args.scale_turns = turns_per_position(4 * std::frexp(std::abs(scale), &exponent), 1.0);
+  rotation.args.scale_exponent = exponent - 2;
+  rotation.args.sin_factor = scale < 0 ? -1.0f : 1.0f;
+  return {rotation, freqs};
+}
+
+Rotary rotary_from_table(const mx::array& table, bool traditional) {
+  Rotation rotation = {2 * table.shape(1), 0, traditional, kTable};
+  rotation.args.max_position = uint32_t(table.shape(0));
+  return {rotation, table};
+}
+
+}  // namespace mlx_fused

@@ -1,0 +1,196 @@
+// Reads, writes, normalises and quantizes rows, a block of two vectors at a time.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/args.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/formulas.h"
+
+namespace mlx_fused::cpu {
+namespace {
+
+// Consecutive elements, split by parity: bfloat16 then needs no shuffle, and nor do adjacent pairs.
+constexpr uint32_t kBlock = 2 * kLanes;
+
+struct Block {
+  Floats even;
+  Floats odd;
+};
+
+MF_FUNC Block operator*(Block a, Block b) { return {a.even * b.even, a.odd * b.odd}; }
+MF_FUNC Block operator*(Block a, float b) { return {a.even * b, a.odd * b}; }
+
+MF_FUNC Block split(Floats low, Floats high) {
+  return {shuffle<every_other<0>>(low, high), shuffle<every_other<1>>(low, high)};
+}
+
+template <typename T>
+MF_FUNC Block read_block(const typename T::Bits* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Words pairs = read<Words>(from);
+    return {Floats(pairs << 16), Floats(pairs & 0xffff0000u)};
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return split(read_float16(from), read_float16(from + kLanes));
+  } else {
+    return split(read<Floats>(from), read<Floats>(from + kLanes));
+  }
+}
+
+// Rounds the high 16 bits to nearest even. A carry could turn NaN into zero, so NaN is left alone.
+MF_FUNC Words round_to_bfloat16(Floats x) {
+  return Words(x) + ((0x7fffu + (Words(x) >> 16 & 1u)) & Words(x == x));
+}
+
+template <typename T>
+MF_FUNC void write_block(typename T::Bits* to, Block x) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    write(to, round_to_bfloat16(x.even) >> 16 | (round_to_bfloat16(x.odd) & 0xffff0000u));
+  } else {
+    const Floats low = shuffle<alternating<0>>(x.even, x.odd);
+    const Floats high = shuffle<alternating<kLanes / 2>>(x.even, x.odd);
+    if constexpr (std::is_same_v<T, Float16>) {
+      write_float16(to, low);
+      write_float16(to + kLanes, high);
+    } else {
+      write(to, low);
+      write(to + kLanes, high);
+    }
+  }
+}
+
+template <typename Bits>
+MF_FUNC void copy(Bits* to, int64_t to_stride, const Bits* from, int64_t stride, uint32_t count) {
+  if (to_stride == 1 && stride == 1) {
+    std::memcpy(to, from, count * sizeof(Bits));
+    return;
+  }
+  for (uint32_t i = 0; i < count; ++i) {
+    to[i * to_stride] = from[i * stride];
+  }
+}
+
+// Stands for a count of kBlock contiguous elements.
+struct Whole {};
+
+// Tails and odd strides go through a zero-padded buffer, and so through the same arithmetic.
+template <typename T>
+struct Row {
+  using Bits = typename T::Bits;
+  Bits* data;
+  int64_t stride;
+
+  Row(const Bits* first, int64_t step) : data(const_cast<Bits*>(first)), stride(step) {}
+
+  MF_FUNC Row from(uint32_t at) const { return {data + at * stride, stride}; }
+  MF_FUNC Block load(uint32_t at, Whole) const { return read_block<T>(data + at); }
+  MF_FUNC void store(uint32_t at, Whole, Block x) const { write_block<T>(data + at, x); }
+
+  Block load(uint32_t at, uint32_t count) const {
+    Bits buffer[kBlock] = {};
+    copy(buffer, 1, from(at).data, stride, smaller(count, kBlock));
+    return read_block<T>(buffer);
+  }
+
+  void store(uint32_t at, uint32_t count, Block x) const {
+    Bits buffer[kBlock];
+    write_block<T>(buffer, x);
+    copy(from(at).data, stride, buffer, 1, smaller(count, kBlock));
+  }
+};
+
+// Calls body(at, count) for each block of `size` elements.
+template <typename Body>
+MF_FUNC void for_blocks(uint32_t size, bool contiguous, Body body) {
+  uint32_t at = 0;
+  for (const uint32_t end = contiguous ? size - size % kBlock : 0; at < end; at += kBlock) {
+    body(at, Whole());
+  }
+  for (; at < size; at += kBlock) {
+    body(at, smaller(kBlock, size - at));
+  }
+}
+
+// Uninitialised memory for one task, with room for a whole last block.
+template <typename Element>
+class Scratch {
+ public:
+  explicit Scratch(uint32_t size) : data_(new Element[size_t(size) + kBlock]) {}
+  ~Scratch() { delete[] data_; }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  Element* data() const { return data_; }
+  Element& operator[](uint32_t i) const { return data_[i]; }
+
+ private:
+  Element* data_;
+};
+
+// Writes `size` weights, from `at` elements into their array, as contiguous float32.
+template <typename T>
+void widen_weights(
+    uint32_t* to,
+    const typename T::Bits* data,
+    const Weights& weights,
+    int64_t at,
+    uint32_t size) {
+  if (weights.type == kFloat32Weights) {
+    copy(to, 1, reinterpret_cast<const uint32_t*>(data) + at, weights.stride, size);
+  } else if (weights.type == kNativeWeights) {
+    const Row<T> row(data + at, weights.stride);
+    for_blocks(size, row.stride == 1, [&](uint32_t i, auto count) {
+      write_block<Float32>(to + i, row.load(i, count));
+    });
+  }
+}
+
+template <typename T>
+float inverse_rms_of(Row<T> row, uint32_t size, float eps) {
+  Block sum = {};
+  for_blocks(size, row.stride == 1, [&](uint32_t at, auto count) {
+    const Block x = row.load(at, count);
+    sum = {Vector::fma(x.even, x.even, sum.even), Vector::fma(x.odd, x.odd, sum.odd)};
+  });
+  return inverse_rms(reduce(sum.even + sum.odd, [](Floats a, Floats b) { return a + b; }), size, eps);
+}
+
+// `weights` comes from widen_weights.
+template <typename To, typename T>
+void normalize(Row<To> out, Row<T> in, uint32_t size, const uint32_t* weights, float eps) {
+  const float factor = inverse_rms_of(in, size, eps);
+  const Row<Float32> gains(weights, 1);
+  for_blocks(size, in.stride == 1 && out.stride == 1, [&](uint32_t at, auto count) {
+    out.store(at, count, in.load(at, count) * factor * gains.load(at, count));
+  });
+}
+
+// Encodes one group, which is a whole number of blocks, into contiguous `codes`.
+template <typename T>
+Affine quantize_group(uint8_t* codes, Row<T> group, uint32_t size, uint32_t bits) {
+  Floats lowest = Vector::splat(INFINITY);
+  Floats highest = -lowest;
+  for_blocks(size, group.stride == 1, [&](uint32_t at, auto count) {
+    const Block x = group.load(at, count);
+    lowest = Vector::min(x.even, Vector::min(x.odd, lowest));
+    highest = Vector::max(x.even, Vector::max(x.odd, highest));
+  });
+  const Affine affine = fit_affine(
+      reduce(lowest, [](Floats a, Floats b) { return Vector::min(a, b); }),
+      reduce(highest, [](Floats a, Floats b) { return Vector::max(a, b); }),
+      bits);
+  for_blocks(size, group.stride == 1, [&](uint32_t at, auto count) {
+    const Block x = group.load(at, count);
+    const Words pairs = encode<Vector>(x.even, affine) | encode<Vector>(x.odd, affine) << bits;
+    const Shorts shorts = __builtin_convertvector(pairs, Shorts);
+    if (bits == 8) {
+      write(codes + at, shorts);
+    } else {
+      write(codes + at / 2, __builtin_convertvector(shorts, Bytes));
+    }
+  });
+  return affine;
+}
+
+}  // namespace
+}  // namespace mlx_fused::cpu

@@ -1,0 +1,66 @@
+// RMSNorm, affine quantization and SiLU, for every back end.
+#pragma once
+
+#include "kernels/portable.h"
+
+namespace mlx_fused {
+
+MF_FUNC float inverse_rms(float sum_of_squares, uint32_t count, float eps) {
+  return 1.0f / Scalar::sqrt(sum_of_squares / float(count) + eps);
+}
+
+// A stored code c stands for scale * c + bias.
+struct Affine {
+  float scale;
+  float bias;
+  float top;  // The largest code.
+};
+
+// The grid that mx.quantize chooses: code 0 is the end of the range that is further from zero,
+// and the step is adjusted so that zero is on the grid.
+MF_FUNC Affine fit_affine(float lowest, float highest, uint32_t bits) {
+  const float top = float((1u << bits) - 1);
+  const bool from_lowest = -lowest > highest;
+  const float step = Scalar::max((highest - lowest) / top, 1e-7f);
+  const float scale = from_lowest ? step : -step;
+  const float edge = from_lowest ? lowest : highest;
+  const float steps = Scalar::rint(edge / scale);
+  const Affine affine = {steps == 0.0f ? scale : edge / steps, steps == 0.0f ? 0.0f : edge, top};
+  return affine;
+}
+
+// Adding this to a float below 2^22 rounds it to an integer, left in the low bits of the sum.
+template <typename M>
+MF_FUNC typename M::F rounding_offset() {
+  return M::splat(12582912.0f);
+}
+
+template <typename M>
+MF_FUNC typename M::U encode(typename M::F x, Affine affine) {
+  const typename M::F code = (x - affine.bias) / affine.scale;
+  const typename M::F clamped = M::min(M::max(code, M::splat(0.0f)), M::splat(affine.top));
+  return M::as_bits(clamped + rounding_offset<M>()) & 0xffu;
+}
+
+// gate / (1 + e^-gate), with e^x = 2^n e^r and |r| <= ln(2) / 2.
+template <typename M>
+MF_FUNC typename M::F silu(typename M::F gate) {
+  typedef typename M::F F;
+  // These bounds keep n within -126 and 128; 2^128 is infinite, which makes the result zero.
+  const F x = M::min(M::max(-gate, M::splat(-87.0f)), M::splat(89.0f));
+  const F shifted = M::fma(x, M::splat(1.44269504f), rounding_offset<M>());
+  const F n = shifted - rounding_offset<M>();
+  // ln(2) in two pieces: the nearest float, and what it misses.
+  const F r = M::fma(n, M::splat(1.90465421e-9f), M::fma(n, M::splat(-0.693147182f), x));
+
+  F series = M::fma(r, M::splat(1.0f / 720), M::splat(1.0f / 120));
+  series = M::fma(r, series, M::splat(1.0f / 24));
+  series = M::fma(r, series, M::splat(1.0f / 6));
+  series = M::fma(r, series, M::splat(1.0f / 2));
+  series = M::fma(r, series, M::splat(1.0f));
+  series = M::fma(r, series, M::splat(1.0f));
+  const F power = M::as_float((M::as_bits(shifted) + 127u) << 23);
+  return gate / M::fma(series, power, M::splat(1.0f));
+}
+
+}  // namespace mlx_fused

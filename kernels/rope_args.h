@@ -1,0 +1,173 @@
+// The arguments of the RoPE family: rope_pool_fused, Rotary, rope, append_kv and locate_tokens.
+// Strides count elements.
+#pragma once
+
+#include "kernels/args.h"
+
+namespace mlx_fused {
+
+// How a token finds its position and its place in the pools.
+enum Locator : uint32_t {
+  kListed,      // positions[token] and slots[token].
+  kSequential,  // Token l of sequence b: offsets[b] + l, and row first_index + l of block b.
+  kRagged,      // From seqlens, cu_seqlens and the block table.
+};
+
+// What the `angles` buffer holds.
+enum AngleSource : uint32_t {
+  kTurns,      // uint64 [pairs]: turns per position, in units of 2^-64.
+  kTurnsAxes,  // The same, then uint8 [pairs]: the row of `positions` that each pair reads.
+  kFreqs,      // float32 [pairs]: divisors of the position.
+  kTable,      // float32 [max_position, pairs, 2]: cos and sin.
+};
+
+enum IndexType : uint32_t { kNoIndex, kInt32, kUint32, kInt64 };
+
+struct IndexArray {
+  int64_t row_stride;
+  int64_t stride;
+  uint32_t type;  // An IndexType.
+  uint32_t unused;
+};
+
+struct LocateArgs {
+  IndexArray positions;  // Or offsets, or seqlens.
+  IndexArray slots;      // Or cu_seqlens.
+  IndexArray block_table;
+  int64_t first_position;
+  uint32_t first_index;
+  uint32_t tokens;
+  uint32_t sequences;
+  uint32_t table_columns;
+  uint32_t blocks;
+  Divisor block_size;
+};
+static_assert(sizeof(LocateArgs) == 112, "host and device must agree");
+
+struct RotationArgs {
+  uint64_t scale_turns;    // kFreqs: scale / 2 pi is scale_turns * 2^(scale_exponent - 64),
+  int32_t scale_exponent;  // without its sign, which is folded into sin_factor.
+  uint32_t max_position;   // kTable
+  int64_t freq_stride;     // kFreqs
+  float cos_factor;        // mscale
+  float sin_factor;        // mscale, negated to rotate backwards
+};
+
+struct PoolStrides {
+  int64_t block;
+  int64_t offset;
+  int64_t head;
+  int64_t feature;
+};
+
+// Q, K and V are parts 0, 1 and 2 of a call, and operands 0 to 2 of its sequence axes.
+enum : uint32_t { kPartQ, kPartK, kPartV, kParts };
+enum : uint32_t { kOffsetsOperand = kParts };
+
+enum : uint32_t {
+  // Each head costs a thread eight registers, and 32 bytes of threadgroup memory if quantized.
+  kMaxHeadsPerThread = 4,
+  kMaxQuantizedHeadsPerThread = 2,
+};
+
+// On a GPU, `lanes` threads share a bundle of up to heads_per_thread heads of one token.
+// An item is one lane of one bundle, and is the work of one thread.
+struct Part {
+  uint32_t heads;
+  uint32_t size;   // Features in a head.
+  uint32_t start;  // The first rotated feature.
+  uint32_t dims;   // Rotated features.
+  uint32_t has_out;
+  uint32_t has_pool;
+  uint32_t bits;  // Zero unless the pool is quantized.
+  uint32_t group_size;
+
+  uint32_t first_threadgroup;
+  uint32_t items_per_threadgroup;
+  uint32_t items;
+  uint32_t unused;
+  Divisor lanes;
+  Divisor bundles;  // Per token.
+
+  int64_t in_token;
+  int64_t in_head;
+  int64_t in_feature;
+  int64_t out_sequence;
+  int64_t out_token;
+  int64_t out_head;
+  Weights norm;
+  PoolStrides pool;
+  PoolStrides scales;
+  PoolStrides biases;
+};
+
+struct RopeArgs {
+  Divisor length;  // Tokens in a sequence.
+  float norm_eps;
+  RotationArgs rotation;
+  LocateArgs locate;
+  Part parts[kParts];
+  Axes sequences;
+};
+static_assert(sizeof(RopeArgs) == 1152, "host and device must agree");
+
+// Binding indices, in the order of RopeBuffers' pointers. Inputs come first.
+enum RopeBuffer : uint32_t {
+  kPositions,
+  kSlots,
+  kBlockTable,
+  kAngles,
+  kQ,
+  kK,
+  kV,
+  kQNorm,
+  kKNorm,
+  kKPool,
+  kKScales,
+  kKBiases,
+  kVPool,
+  kVScales,
+  kVBiases,
+  kQOut,
+  kKOut,
+  kRopeBuffers,
+};
+
+struct IndexBuffers {
+  const MF_DEVICE uint8_t* positions;
+  const MF_DEVICE uint8_t* slots;
+  const MF_DEVICE uint8_t* block_table;
+};
+
+template <typename T>
+struct PoolBuffers {
+  MF_DEVICE typename T::Bits* rows;  // uint32 words if quantized.
+  MF_DEVICE typename T::Bits* scales;
+  MF_DEVICE typename T::Bits* biases;
+};
+
+template <typename T>
+struct RopeBuffers {
+  IndexBuffers indices;
+  const MF_DEVICE uint8_t* angles;
+  const MF_DEVICE typename T::Bits* q;
+  const MF_DEVICE typename T::Bits* k;
+  const MF_DEVICE typename T::Bits* v;
+  const MF_DEVICE typename T::Bits* q_norm;
+  const MF_DEVICE typename T::Bits* k_norm;
+  PoolBuffers<T> k_pool;
+  PoolBuffers<T> v_pool;
+  MF_DEVICE typename T::Bits* q_out;
+  MF_DEVICE typename T::Bits* k_out;
+};
+
+// locate_tokens binds the three index arrays, then its outputs.
+enum LocateBuffer : uint32_t { kPositionsOut = kBlockTable + 1, kSlotsOut, kLocateBuffers };
+
+struct LocateBuffers {
+  IndexBuffers indices;
+  MF_DEVICE int32_t* positions_out;
+  MF_DEVICE int32_t* slots_out;
+};
+
+}  // namespace mlx_fused

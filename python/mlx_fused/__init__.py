@@ -1,0 +1,22 @@
+"""Fused kernels for MLX inference engines."""
+
+# First, so that a missing or different MLX is explained before anything else imports it.
+from . import _extension as _extension
+
+# isort: split
+from . import moe
+from ._backends import register_library
+from ._build import VERSION as __version__
+from ._ops import append_kv, locate_tokens, rope, rope_pool_fused
+from ._rotary import Rotary
+
+__all__ = [
+    "Rotary",
+    "__version__",
+    "append_kv",
+    "locate_tokens",
+    "moe",
+    "register_library",
+    "rope",
+    "rope_pool_fused",
+]

@@ -1,0 +1,79 @@
+"""Runs a test on each back end that this machine has, or can emulate."""
+
+from contextlib import ExitStack, contextmanager
+
+import mlx.core as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from emulator import Emulator
+from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant
+from mlx_fused._verify.arrays import DTYPES
+from toolchain import LLVM, require
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+GRID_VARIANTS = (*GPU_VARIANTS, Variant(heads_per_thread=2), Variant(heads_per_thread=4))
+PATHS = [
+    *(("cpu", variant) for variant in CPU_VARIANTS),
+    *((name, variant) for name in ("emulator", "gpu") for variant in GRID_VARIANTS),
+]
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    require("clang++-19", how=LLVM)
+    return Emulator()
+
+
+@contextmanager
+def running_on(name, request):
+    if name == "gpu" and not mx.is_available(mx.Device(mx.gpu)):
+        pytest.skip("MLX has no GPU here")
+    with ExitStack() as stack:
+        stack.enter_context(mx.stream(mx.gpu if name == "gpu" else mx.cpu))
+        if name == "emulator":
+            stack.enter_context(request.getfixturevalue("emulator").installed())
+        yield name
+
+
+@pytest.fixture(params=["cpu", "emulator", "gpu"])
+def backend(request):
+    """Each back end. One that MLX has and the package lacks makes its tests fail."""
+    with running_on(request.param, request) as name:
+        yield name
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """Each real back end."""
+    with running_on(request.param, request) as name:
+        yield name
+
+
+@pytest.fixture(params=PATHS, ids=lambda path: f"{path[0]}-{path[1]}")
+def path(request):
+    """Each back end, with each instruction set or way of dispatching."""
+    name, variant = request.param
+    with running_on(name, request), variant.forced():
+        yield name
+
+
+@pytest.fixture
+def emulated(request):
+    """The emulator, installed."""
+    with running_on("emulator", request):
+        yield request.getfixturevalue("emulator")
+
+
+@pytest.fixture(params=DTYPES.values(), ids=DTYPES.keys())
+def dtype(request):
+    return request.param
