@@ -50,6 +50,7 @@ nanobind_add_module(
   csrc/backend/threads.cpp
   csrc/moe/ops.cpp
   csrc/moe/plan.cpp
+  csrc/python/graph.cpp
   csrc/python/module.cpp
   csrc/python/ops.cpp
   csrc/rope/call.cpp

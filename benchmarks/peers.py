@@ -12,9 +12,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
-import replay
 
 import mlx_fused
+import replay
 from mlx_fused._bench.rope import BASE, PoolWrite
 from mlx_fused._bench.timing import normal, streaming_rate
 

@@ -1,4 +1,4 @@
-// What every plan is made of: formats, divisors, merged axes and the test for 16-byte access.
+// What every plan is made of: formats, divisors, merged axes and alignment.
 #pragma once
 
 #include <array>
@@ -31,20 +31,41 @@ inline Weights weights_of(const mx::array* weights) {
   if (!weights) {
     return {};
   }
-  return {weights->strides().back(), weights->dtype() == mx::float32 ? kFloat32Weights : kNativeWeights, 0};
+  return {
+      weights->strides().back(), weights->dtype() == mx::float32 ? kFloat32Weights : kNativeWeights,
+      0};
 }
 
-// Whether every row of `x` is contiguous and starts on a 16-byte boundary.
-inline bool has_aligned_rows(const mx::array& x, const Backend& backend) {
-  if (x.size() == 0) {
-    return true;
+// Works out the widest access that suits everything it is shown.
+class Alignment {
+ public:
+  explicit Alignment(const Backend& backend) : backend_(backend) {}
+
+  // A distance in bytes at which a chunk may start or end.
+  void add(uintptr_t bytes) { all_ |= bytes; }
+
+  void add_feature_stride(int64_t stride) { add(stride != 1); }
+
+  void add_rows(const mx::array* x) {
+    if (!x || x->size() == 0) {
+      return;
+    }
+    add(backend_.address(*x));
+    add(x->shape().back() * x->itemsize());
+    add_feature_stride(x->strides().back());
+    for (size_t axis = 0; axis + 1 < x->ndim(); ++axis) {
+      add(x->shape()[axis] > 1 ? uintptr_t(x->strides()[axis]) * x->itemsize() : 0);
+    }
   }
-  uintptr_t starts = backend.address(x);
-  for (size_t axis = 0; axis + 1 < x.ndim(); ++axis) {
-    starts |= x.shape()[axis] > 1 ? uintptr_t(x.strides()[axis]) * x.itemsize() : 0;
+
+  Access access() const {
+    return all_ % kChunkBytes == 0 ? kWhole : all_ % (kChunkBytes / 2) == 0 ? kByHalf : kByElement;
   }
-  return x.strides().back() == 1 && starts % kChunkBytes == 0;
-}
+
+ private:
+  const Backend& backend_;
+  uintptr_t all_ = 0;
+};
 
 // Each operand's strides, or null for one that is absent.
 using OperandStrides = std::array<const int64_t*, kMaxOperands>;
@@ -64,8 +85,8 @@ inline AxisList merge_axes(const mx::Shape& shape, size_t rank, const OperandStr
     bool merges = !axes.empty() && uint64_t(shape[i]) * axes.back().size.value <= kLongestAxis;
     for (size_t operand = 0; operand < kMaxOperands; ++operand) {
       axis.strides[operand] = operands[operand] ? operands[operand][i] : 0;
-      merges = merges &&
-          axis.strides[operand] == axes.back().strides[operand] * axes.back().size.value;
+      merges =
+          merges && axis.strides[operand] == axes.back().strides[operand] * axes.back().size.value;
     }
     if (merges) {
       axes.back().size = divisor(axes.back().size.value * shape[i]);

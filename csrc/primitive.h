@@ -25,6 +25,39 @@ class FusedPrimitive : public mx::Primitive {
 
  protected:
   virtual void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) = 0;
+
+  // Gives `out` the buffer of `input` if nothing else can read that any more, or else a new one.
+  // The kernel has to read each element before it writes the same one.
+  void reuse_or_allocate(
+      Backend& backend,
+      const mx::array& input,
+      const Arrays& inputs,
+      mx::array& out,
+      Arrays& outputs) {
+    if (input.flags().row_contiguous && is_last_use(input, inputs, outputs)) {
+      out.copy_shared_buffer(input);
+    } else {
+      backend.allocate(out, stream());
+    }
+  }
+
+ private:
+  // Every output holds its own list of the inputs, so with several outputs MLX never finds an input
+  // donatable. Here the other lists let go of it for the length of the question.
+  static bool is_last_use(const mx::array& input, const Arrays& inputs, Arrays& outputs) {
+    const size_t index = &input - inputs.data();
+    const auto hold = [&](const mx::array& x) {
+      for (mx::array& out : outputs) {
+        if (&out.inputs() != &inputs) {
+          out.inputs()[index] = x;
+        }
+      }
+    };
+    hold(inputs[index == 0 ? inputs.size() - 1 : 0]);
+    const bool donatable = input.is_donatable();
+    hold(input);
+    return donatable;
+  }
 };
 
 }  // namespace mlx_fused

@@ -25,9 +25,12 @@ enum : uint32_t {
   kMaxThreads = 256,
 };
 
+// How a thread may move a chunk: by elements, or by aligned, contiguous runs of 8 or 16 bytes.
+enum Access : uint32_t { kByElement, kByHalf, kWhole };
+
 // What a kernel is specialised for. On Metal, field i is function constant i.
 struct Options {
-  uint32_t vector;  // Every chunk is whole, contiguous and aligned.
+  uint32_t access;  // An Access.
   uint32_t norm;
   uint32_t quantize;
   uint32_t traditional;
@@ -68,6 +71,7 @@ static_assert(sizeof(Axes) == 296, "host and device must agree");
 MF_FUNC int64_t offset_of(const MF_CONSTANT Axes& axes, uint32_t operand, uint32_t index) {
   int64_t offset = 0;
   uint32_t i = 0;
+  MF_NO_UNROLL
   for (; i + 1 < axes.count; ++i) {
     const uint32_t outer = divide(index, axes.axis[i].size);
     offset += int64_t(index - outer * axes.axis[i].size.value) * axes.axis[i].strides[operand];

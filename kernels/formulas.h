@@ -6,7 +6,7 @@
 namespace mlx_fused {
 
 MF_FUNC float inverse_rms(float sum_of_squares, uint32_t count, float eps) {
-  return 1.0f / Scalar::sqrt(sum_of_squares / float(count) + eps);
+  return Scalar::rsqrt(Scalar::fma(sum_of_squares, 1.0f / float(count), eps));
 }
 
 // A stored code c stands for scale * c + bias.
@@ -14,6 +14,7 @@ struct Affine {
   float scale;
   float bias;
   float top;  // The largest code.
+  float inverse_scale;
 };
 
 // The grid that mx.quantize chooses: code 0 is the end of the range that is further from zero,
@@ -25,7 +26,8 @@ MF_FUNC Affine fit_affine(float lowest, float highest, uint32_t bits) {
   const float scale = from_lowest ? step : -step;
   const float edge = from_lowest ? lowest : highest;
   const float steps = Scalar::rint(edge / scale);
-  const Affine affine = {steps == 0.0f ? scale : edge / steps, steps == 0.0f ? 0.0f : edge, top};
+  const float fitted = steps == 0.0f ? scale : edge / steps;
+  const Affine affine = {fitted, steps == 0.0f ? 0.0f : edge, top, 1.0f / fitted};
   return affine;
 }
 
@@ -37,8 +39,12 @@ MF_FUNC typename M::F rounding_offset() {
 
 template <typename M>
 MF_FUNC typename M::U encode(typename M::F x, Affine affine) {
-  const typename M::F code = (x - affine.bias) / affine.scale;
-  const typename M::F clamped = M::min(M::max(code, M::splat(0.0f)), M::splat(affine.top));
+  typedef typename M::F F;
+  // Correcting by the exact remainder gives the bits of a division, in a third of the work.
+  const F estimate = (x - affine.bias) * affine.inverse_scale;
+  const F remainder = M::fma(estimate, M::splat(-affine.scale), x - affine.bias);
+  const F code = M::fma(remainder, M::splat(affine.inverse_scale), estimate);
+  const F clamped = M::min(M::max(code, M::splat(0.0f)), M::splat(affine.top));
   return M::as_bits(clamped + rounding_offset<M>()) & 0xffu;
 }
 

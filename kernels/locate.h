@@ -14,14 +14,20 @@ struct Place {
   uint32_t offset;
 };
 
-// The element `at` elements from the start, or 0 if there is no such array.
+MF_FUNC int64_t index_offset(const MF_CONSTANT IndexArray& array, uint32_t column, uint32_t row) {
+  return row * array.row_stride + column * array.stride;
+}
+
+// The element `at` elements from the start, or 0 if there is no such array. It is read as two
+// words, with no branch on the type, so that a GPU can have several such reads in flight.
 MF_FUNC int64_t
 read_index_at(const MF_DEVICE uint8_t* data, const MF_CONSTANT IndexArray& array, int64_t at) {
-  if (array.type == kInt64) {
-    return ((const MF_DEVICE int64_t*)data)[at];
-  }
-  const uint32_t word = array.type == kNoIndex ? 0 : ((const MF_DEVICE uint32_t*)data)[at];
-  return array.type == kInt32 ? int64_t(int32_t(word)) : int64_t(word);
+  const bool wide = array.type == kInt64;
+  const MF_DEVICE uint32_t* words = (const MF_DEVICE uint32_t*)data + (wide ? 2 * at : at);
+  const uint32_t low = array.type == kNoIndex ? 0 : words[0];
+  const uint32_t high = wide ? words[1] : 0;
+  const uint32_t sign = array.type == kInt32 ? 0 - (low >> 31) : 0;
+  return int64_t(uint64_t(high | sign) << 32 | low);
 }
 
 MF_FUNC int64_t read_index(
@@ -29,7 +35,7 @@ MF_FUNC int64_t read_index(
     const MF_CONSTANT IndexArray& array,
     uint32_t column,
     uint32_t row = 0) {
-  return read_index_at(data, array, int64_t(row) * array.row_stride + column * array.stride);
+  return read_index_at(data, array, index_offset(array, column, row));
 }
 
 MF_FUNC Place locate_listed(IndexBuffers indices, const MF_CONSTANT LocateArgs& a, uint32_t token) {
@@ -46,6 +52,7 @@ MF_FUNC Place locate_listed(IndexBuffers indices, const MF_CONSTANT LocateArgs& 
 MF_FUNC uint32_t
 find_sequence(const MF_DEVICE uint8_t* starts, const MF_CONSTANT LocateArgs& a, uint32_t token) {
   uint32_t sequence = 0;
+  MF_NO_UNROLL
   for (uint32_t count = a.sequences; count > 1;) {
     const uint32_t step = count / 2;
     if (read_index(starts, a.slots, sequence + step) <= int64_t(token)) {

@@ -12,6 +12,7 @@
 #define MF_SHARED threadgroup
 #define MF_THREAD thread
 #define MF_UNROLL _Pragma("clang loop unroll(full)")
+#define MF_NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
 #include <math.h>
 #include <stdint.h>
@@ -22,10 +23,12 @@
 #if defined(__CUDACC__)
 #define MF_FUNC __device__ __forceinline__
 #define MF_UNROLL _Pragma("unroll")
+#define MF_NO_UNROLL _Pragma("unroll 1")
 #else
 // Always inlined, so that the linker cannot hand one instruction set's copy to another's caller.
 #define MF_FUNC inline __attribute__((always_inline))
 #define MF_UNROLL
+#define MF_NO_UNROLL
 #endif
 #endif
 
@@ -46,23 +49,24 @@ struct Scalar {
   static MF_FUNC F min(F a, F b) { return metal::fmin(a, b); }
   static MF_FUNC F max(F a, F b) { return metal::fmax(a, b); }
   static MF_FUNC F rint(F x) { return metal::rint(x); }
-  static MF_FUNC F sqrt(F x) { return metal::precise::sqrt(x); }
+  static MF_FUNC F rsqrt(F x) { return metal::precise::rsqrt(x); }
   static MF_FUNC U multiply_high(U a, U b) { return metal::mulhi(a, b); }
 #else
 #if defined(__CUDACC__)
   static MF_FUNC F as_float(U x) { return __uint_as_float(x); }
   static MF_FUNC U as_bits(F x) { return __float_as_uint(x); }
+  static MF_FUNC F rsqrt(F x) { return rsqrtf(x); }
   static MF_FUNC U multiply_high(U a, U b) { return __umulhi(a, b); }
 #else
   static MF_FUNC F as_float(U x) { return __builtin_bit_cast(F, x); }
   static MF_FUNC U as_bits(F x) { return __builtin_bit_cast(U, x); }
+  static MF_FUNC F rsqrt(F x) { return 1.0f / sqrtf(x); }
   static MF_FUNC U multiply_high(U a, U b) { return U(uint64_t(a) * b >> 32); }
 #endif
   static MF_FUNC F fma(F a, F b, F c) { return fmaf(a, b, c); }
   static MF_FUNC F min(F a, F b) { return fminf(a, b); }
   static MF_FUNC F max(F a, F b) { return fmaxf(a, b); }
   static MF_FUNC F rint(F x) { return rintf(x); }
-  static MF_FUNC F sqrt(F x) { return sqrtf(x); }
 #endif
   static MF_FUNC F nan() { return as_float(0x7fc00000u); }
 };

@@ -15,8 +15,8 @@ enum Locator : uint32_t {
 
 // What the `angles` buffer holds.
 enum AngleSource : uint32_t {
-  kTurns,      // uint64 [pairs]: turns per position, in units of 2^-64.
-  kTurnsAxes,  // The same, then uint8 [pairs]: the row of `positions` that each pair reads.
+  kTurns,      // uint64 [pairs + kPairPadding]: turns per position, in units of 2^-64.
+  kTurnsAxes,  // The same, then as many uint8: the row of `positions` that each pair reads.
   kFreqs,      // float32 [pairs]: divisors of the position.
   kTable,      // float32 [max_position, pairs, 2]: cos and sin.
 };
@@ -65,12 +65,16 @@ enum : uint32_t { kPartQ, kPartK, kPartV, kParts };
 enum : uint32_t { kOffsetsOperand = kParts };
 
 enum : uint32_t {
-  // Each head costs a thread eight registers, and 32 bytes of threadgroup memory if quantized.
+  // Each head costs a thread eight registers.
   kMaxHeadsPerThread = 4,
-  kMaxQuantizedHeadsPerThread = 2,
+  // With the norm or quantized pools, each head of each thread needs threadgroup memory too.
+  kMaxSharedHeads = 512,
+  // Tables of turns and axes go on for this many pairs, so that a lane need not stop at the last.
+  kPairPadding = 8,
 };
 
-// On a GPU, `lanes` threads share a bundle of up to heads_per_thread heads of one token.
+// On a GPU, `lanes` threads share a bundle of one token's heads: bundle b has heads b, b + bundles
+// and so on, up to heads_per_thread of them. So neighbouring threads touch neighbouring memory.
 // An item is one lane of one bundle, and is the work of one thread.
 struct Part {
   uint32_t heads;
@@ -80,7 +84,7 @@ struct Part {
   uint32_t has_out;
   uint32_t has_pool;
   uint32_t bits;  // Zero unless the pool is quantized.
-  uint32_t group_size;
+  uint32_t log2_group_size;
 
   uint32_t first_threadgroup;
   uint32_t items_per_threadgroup;

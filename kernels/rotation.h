@@ -48,8 +48,8 @@ MF_FUNC Angle<M> angle_of(typename M::U phase) {
 
 // One feature of a rotated pair. The pair's first feature takes -sin, and its second takes sin.
 template <typename M>
-MF_FUNC typename M::F
-turn(typename M::F x, typename M::F partner, typename M::F cos, typename M::F sin) {
+MF_FUNC typename M::F turn(
+    typename M::F x, typename M::F partner, typename M::F cos, typename M::F sin) {
   return M::fma(x, cos, partner * sin);
 }
 

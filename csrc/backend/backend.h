@@ -50,7 +50,9 @@ class Backend {
   // Whether launches run the GPU bodies.
   virtual bool has_grid() const { return true; }
 
-  virtual void allocate(mx::array& out, mx::Stream) { out.set_data(mx::allocator::malloc(out.nbytes())); }
+  virtual void allocate(mx::array& out, mx::Stream) {
+    out.set_data(mx::allocator::malloc(out.nbytes()));
+  }
 
   // The address of the first element of an array that is not empty, for alignment and overlap.
   virtual uintptr_t address(const mx::array& x) const {

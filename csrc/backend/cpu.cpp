@@ -58,15 +58,14 @@ class CpuBackend : public Backend {
       }
     }
     mx::cpu::get_command_encoder(stream).dispatch(
-        [buffers,
-         args = std::vector(launch.args.begin(), launch.args.end()),
+        [buffers, args = std::vector(launch.args.begin(), launch.args.end()),
          task = cpu::Task{launch.kernel, launch.format, launch.options, nullptr, nullptr},
-         run = instruction_sets()[chosen_set].run,
-         units = launch.units,
+         run = instruction_sets()[chosen_set].run, units = launch.units,
          threads = uint32_t(launch.bytes / kBytesPerThread)]() mutable {
           task.args = args.data();
           task.buffers = buffers.data();
-          parallel_for(units, threads, [&](uint32_t begin, uint32_t end) { run(task, begin, end); });
+          parallel_for(
+              units, threads, [&](uint32_t begin, uint32_t end) { run(task, begin, end); });
         });
   }
 };

@@ -86,6 +86,7 @@ class CudaBackend : public Backend {
 }  // namespace
 }  // namespace mlx_fused
 
-extern "C" [[gnu::visibility("default")]] mlx_fused::Backend* mlx_fused_create_backend(const char*) {
+extern "C" [[gnu::visibility("default")]] mlx_fused::Backend* mlx_fused_create_backend(
+    const char*) {
   return new mlx_fused::CudaBackend;
 }

@@ -19,8 +19,8 @@ constexpr const char* kMend =
     "--no-cache-dir .";
 
 std::string entry_point(Kernel kernel, Format format) {
-  constexpr const char* kKernels[] = {
-      "rope_fused", "rope_q", "rope_k", "rope_v", "locate_tokens", "silu_mul", "weighted_sum"};
+  constexpr const char* kKernels[] = {"rope_fused",    "rope_q",   "rope_k",      "rope_v",
+                                      "locate_tokens", "silu_mul", "weighted_sum"};
   constexpr const char* kFormats[] = {"_float32", "_float16", "_bfloat16"};
   const std::string name = kKernels[size_t(kernel)];
   return kernel == Kernel::locate_tokens ? name : name + kFormats[size_t(format)];
@@ -110,7 +110,8 @@ class MetalBackend : public Backend {
 
   static MTL::Library* load(const std::string& path, const std::string& op, const char* mend) {
     const auto failure = [&](const std::string& why) {
-      return std::runtime_error(op + " Cannot load the shaders in " + path + ": " + why + "." + mend);
+      return std::runtime_error(
+          op + " Cannot load the shaders in " + path + ": " + why + "." + mend);
     };
     if (const std::string fault = metallib_fault(path); !fault.empty()) {
       throw failure(fault);

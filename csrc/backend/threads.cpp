@@ -103,9 +103,7 @@ uint32_t max_threads() {
 }
 
 void parallel_for(
-    uint32_t count,
-    uint32_t threads,
-    const std::function<void(uint32_t, uint32_t)>& body) {
+    uint32_t count, uint32_t threads, const std::function<void(uint32_t, uint32_t)>& body) {
   threads = std::min({threads, count, max_threads()});
   if (threads <= 1) {
     return body(0, count);

@@ -10,8 +10,6 @@ uint32_t max_threads();
 
 // Calls body(begin, end) over ranges that cover 0 to `count`, on up to `threads` threads.
 void parallel_for(
-    uint32_t count,
-    uint32_t threads,
-    const std::function<void(uint32_t, uint32_t)>& body);
+    uint32_t count, uint32_t threads, const std::function<void(uint32_t, uint32_t)>& body);
 
 }  // namespace mlx_fused

@@ -38,8 +38,7 @@ class Differentiable : public FusedPrimitive {
   }
 
   std::function<Arrays(const Arrays&)> formula_of(
-      const Arrays& primals,
-      const std::vector<int>& argnums) {
+      const Arrays& primals, const std::vector<int>& argnums) {
     return [this, &primals, &argnums](const Arrays& varied) {
       Arrays inputs = primals;
       for (size_t i = 0; i < argnums.size(); ++i) {

@@ -82,7 +82,8 @@ class SiluMul : public Differentiable {
   }
 
   void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override {
-    backend.allocate(outputs[0], stream());
+    const mx::array& spare = inputs[inputs[kGate].is_donatable() ? kGate : kUp];
+    reuse_or_allocate(backend, spare, inputs, outputs[0], outputs);
     if (outputs[0].size() > 0) {
       const SiluArrays arrays = {&inputs[kGate], &inputs[kUp], &outputs[0]};
       launch(backend, Kernel::silu_mul, plan_silu_mul(arrays, backend), arrays, kProduct, stream());
@@ -168,7 +169,11 @@ class WeightedSum : public Differentiable {
       arrays[i] = &inputs[i];
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      backend.allocate(outputs[i], stream());
+      if (i == 0 && arrays[kResidual]) {
+        reuse_or_allocate(backend, inputs[kResidual], inputs, outputs[i], outputs);
+      } else {
+        backend.allocate(outputs[i], stream());
+      }
       arrays[kSum + i] = &outputs[i];
     }
     if (outputs[0].size() > 0) {
@@ -209,7 +214,8 @@ Arrays weighted_sum_rms_norm(
     double eps,
     mx::Stream stream) {
   return WeightedSum::apply(
-      {experts, weights, residual, norm_weight}, checked_eps("weighted_sum_rms_norm", "eps", eps), stream);
+      {experts, weights, residual, norm_weight}, checked_eps("weighted_sum_rms_norm", "eps", eps),
+      stream);
 }
 
 }  // namespace mlx_fused

@@ -22,11 +22,16 @@ MoePlan<SiluArgs> plan_silu_mul(const SiluArrays& arrays, const Backend& backend
   args.up_feature = row.strides[kUp];
   args.rows = to_axes(axes, 1);
 
-  uintptr_t starts = backend.address(gate) | backend.address(up) | backend.address(*arrays[kProduct]);
-  for (size_t i = 1; i < axes.size(); ++i) {
-    starts |= uintptr_t(axes[i].strides[kGate] | axes[i].strides[kUp] | args.width) * gate.itemsize();
+  Alignment alignment(backend);
+  alignment.add_feature_stride(args.gate_feature);
+  alignment.add_feature_stride(args.up_feature);
+  for (const mx::array* x : arrays) {
+    alignment.add(backend.address(*x));
   }
-  plan.options.vector = args.gate_feature == 1 && args.up_feature == 1 && starts % kChunkBytes == 0;
+  for (size_t i = 1; i < axes.size(); ++i) {
+    alignment.add((axes[i].strides[kGate] | axes[i].strides[kUp] | args.width) * gate.itemsize());
+  }
+  plan.options.access = alignment.access();
   plan.threads = kMaxThreads;
   plan.threadgroups = ceil_div(args.items, plan.threads);
   plan.units = args.items;
@@ -50,17 +55,16 @@ MoePlan<SumArgs> plan_weighted_sum(const SumArrays& arrays, float eps, const Bac
   args.routing = weights_of(arrays[kRouting]);
   args.norm = weights_of(arrays[kNormWeight]);
   args.tokens = to_axes(merge_axes(
-      experts.shape(),
-      experts.ndim() - 2,
-      {experts.strides().data(),
-       arrays[kRouting]->strides().data(),
+      experts.shape(), experts.ndim() - 2,
+      {experts.strides().data(), arrays[kRouting]->strides().data(),
        residual ? residual->strides().data() : nullptr}));
 
   plan.options.norm = arrays[kNormWeight] != nullptr;
-  plan.options.vector = args.width % chunk == 0;
+  Alignment alignment(backend);
   for (SumBuffer buffer : {kExperts, kResidual, kNormWeight, kSum, kNormed}) {
-    plan.options.vector &= !arrays[buffer] || has_aligned_rows(*arrays[buffer], backend);
+    alignment.add_rows(arrays[buffer]);
   }
+  plan.options.access = alignment.access();
 
   // A row is covered in passes of equal length, by whole SIMD groups. That depends on the width
   // alone, and so does the order of the norm's sum.

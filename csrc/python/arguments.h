@@ -92,13 +92,15 @@ class Arguments {
     for (size_t i = 0; i < std::min<size_t>(size, 3); ++i) {
       const nb::handle part = PySequence_Fast_GET_ITEM(value.ptr(), i);
       if (!(parts[i] = as_array(part))) {
-        throw nb::type_error(
-            message(op_, name, " must be ", kExpected, ", but got a sequence that holds a ",
-                    nb::inst_name(part).c_str()).c_str());
+        throw nb::type_error(message(
+                                 op_, name, " must be ", kExpected,
+                                 ", but got a sequence that holds a ", nb::inst_name(part).c_str())
+                                 .c_str());
       }
     }
     if (size != 3) {
-      refuse(op_, name, " must be an mx.array or ", kQuantizedFormats, ", but got ", size, " arrays");
+      refuse(
+          op_, name, " must be an mx.array or ", kQuantizedFormats, ", but got ", size, " arrays");
     }
     return {parts[0], parts[1], parts[2]};
   }
@@ -132,7 +134,8 @@ class Arguments {
 
   [[noreturn]] void wrong_type(const char* name, const char* expected, nb::handle value) const {
     throw nb::type_error(
-        message(op_, name, " must be ", expected, ", but got ", nb::inst_name(value).c_str()).c_str());
+        message(op_, name, " must be ", expected, ", but got ", nb::inst_name(value).c_str())
+            .c_str());
   }
 
   const char* op_;

@@ -4,8 +4,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "csrc/backend/backend.h"
 #include "csrc/backend/cpu.h"
-#include "csrc/rope/lineage.h"
 
 namespace nb = nanobind;
 using namespace mlx_fused;
@@ -39,17 +39,14 @@ void define_backends(nb::module_& module) {
       },
       nb::rv_policy::reference);
   module.def(
-      "backend_for",
-      [](bool gpu) { return &backend_for(device_type(gpu)); },
+      "backend_for", [](bool gpu) { return &backend_for(device_type(gpu)); },
       nb::rv_policy::reference);
   module.def(
       "set_backend",
       [](bool gpu, Backend* backend, const std::string& why_not) {
         set_backend(device_type(gpu), backend, why_not);
       },
-      nb::arg(),
-      nb::arg().none(),
-      nb::arg());
+      nb::arg(), nb::arg().none(), nb::arg());
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -58,11 +55,12 @@ void define_backends(nb::module_& module) {
     }
     return names;
   });
-  module.def("force", [](const std::string& instruction_set, bool split, uint32_t heads_per_thread) {
-    use_instruction_set(instruction_set);
-    tuning().split = split;
-    tuning().heads_per_thread = heads_per_thread;
-  });
+  module.def(
+      "force", [](const std::string& instruction_set, bool split, uint32_t heads_per_thread) {
+        use_instruction_set(instruction_set);
+        tuning().split = split;
+        tuning().heads_per_thread = heads_per_thread;
+      });
 }
 
 }  // namespace
@@ -74,6 +72,6 @@ NB_MODULE(_ext, module) {
   if (shares_types) {
     define_ops(module);
     define_backends(module);
-    module.def("is_tracing", is_tracing);
+    define_graph(module);
   }
 }

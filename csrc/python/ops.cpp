@@ -19,7 +19,9 @@ class Results {
 
   nb::object array() { return nb::cast(std::move(outputs_[next_++])); }
 
-  nb::object pool(const Pool& given) { return given.scales ? tuple({array(), array(), array()}) : array(); }
+  nb::object pool(const Pool& given) {
+    return given.scales ? tuple({array(), array(), array()}) : array();
+  }
 
   // A braced list is evaluated in order, which function arguments are not.
   static nb::tuple tuple(std::initializer_list<nb::object> items) {
@@ -40,24 +42,34 @@ class Results {
 };
 
 nb::tuple bind_rope_pool_fused(
-    Any q, Any k, Any v, Any positions, Any slots, Any k_pool, Any v_pool, Any head_dim,
-    Any num_qo_heads, Any num_kv_heads, Any rope_base, const Rotary* rotary, Any q_norm, Any k_norm,
-    Any norm_eps, Any layout, Any stream) {
+    Any q,
+    Any k,
+    Any v,
+    Any positions,
+    Any slots,
+    Any k_pool,
+    Any v_pool,
+    Any head_dim,
+    Any num_qo_heads,
+    Any num_kv_heads,
+    Any rope_base,
+    const Rotary* rotary,
+    Any q_norm,
+    Any k_norm,
+    Any norm_eps,
+    Any layout,
+    Any stream) {
   const Arguments read("rope_pool_fused");
   const mx::array& queries = read.array("q", q);
   const Update update = {
       read.array("k", k), read.array("v", v), read.pool("k_pool", k_pool),
       read.pool("v_pool", v_pool), read.heads_first(layout)};
   Results out(rope_pool_fused(
-      queries,
-      update,
-      read.array("positions", positions),
-      read.array("slots", slots),
+      queries, update, read.array("positions", positions), read.array("slots", slots),
       {read.optional_integer("head_dim", head_dim),
        read.optional_integer("num_qo_heads", num_qo_heads),
        read.optional_integer("num_kv_heads", num_kv_heads)},
-      read.optional_real("rope_base", rope_base),
-      rotary,
+      read.optional_real("rope_base", rope_base), rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm),
        read.real("norm_eps", norm_eps)},
       read.stream(stream)));
@@ -70,30 +82,32 @@ mx::array bind_apply_rotary(const Rotary& rotary, Any x, Any positions, Any stre
       rotary, read.array("x", x), read.array("positions", positions), read.stream(stream));
 }
 
-mx::array
-bind_rope(Any a, Any dims, Any traditional, Any base, Any scale, Any offset, Any freqs, Any stream) {
+mx::array bind_rope(
+    Any a, Any dims, Any traditional, Any base, Any scale, Any offset, Any freqs, Any stream) {
   const Arguments read("rope");
   return rope(
-      read.array("a", a),
-      read.integer("dims", dims),
-      read.flag("traditional", traditional),
-      read.optional_real("base", base),
-      read.real("scale", scale),
-      read.offset(offset),
-      read.optional_array("freqs", freqs),
-      read.stream(stream));
+      read.array("a", a), read.integer("dims", dims), read.flag("traditional", traditional),
+      read.optional_real("base", base), read.real("scale", scale), read.offset(offset),
+      read.optional_array("freqs", freqs), read.stream(stream));
 }
 
 Batch read_batch(const Arguments& read, Any seqlens, Any cu_seqlens, Any block_table) {
   return {
-      read.array("seqlens", seqlens),
-      read.array("cu_seqlens", cu_seqlens),
+      read.array("seqlens", seqlens), read.array("cu_seqlens", cu_seqlens),
       read.optional_array("block_table", block_table)};
 }
 
 nb::tuple bind_append_kv(
-    Any k, Any v, Any k_cache, Any v_cache, Any seqlens, Any cu_seqlens, const Rotary* rotary,
-    Any block_table, Any layout, Any stream) {
+    Any k,
+    Any v,
+    Any k_cache,
+    Any v_cache,
+    Any seqlens,
+    Any cu_seqlens,
+    const Rotary* rotary,
+    Any block_table,
+    Any layout,
+    Any stream) {
   const Arguments read("append_kv");
   const Update update = {
       read.array("k", k), read.array("v", v), read.pool("k_cache", k_cache),
@@ -107,25 +121,29 @@ nb::tuple bind_locate_tokens(
     Any seqlens, Any cu_seqlens, Any num_tokens, Any block_size, Any block_table, Any stream) {
   const Arguments read("locate_tokens");
   Results out(locate_tokens(
-      read_batch(read, seqlens, cu_seqlens, block_table),
-      read.integer("num_tokens", num_tokens),
-      read.integer("block_size", block_size),
-      read.stream(stream)));
+      read_batch(read, seqlens, cu_seqlens, block_table), read.integer("num_tokens", num_tokens),
+      read.integer("block_size", block_size), read.stream(stream)));
   return out.tuple({out.array(), out.array()});
 }
 
 nb::tuple bind_rope_cache(
-    Any q, Any k, Any v, Any keys, Any values, Any offset, int index, const Rotary& rotary,
-    Any q_norm, Any k_norm, double norm_eps) {
+    Any q,
+    Any k,
+    Any v,
+    Any keys,
+    Any values,
+    Any offset,
+    int index,
+    const Rotary& rotary,
+    Any q_norm,
+    Any k_norm,
+    double norm_eps) {
   const Arguments read("accelerate");
   const Update update = {
-      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values), true};
+      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
+      true};
   Results out(rope_cache(
-      read.array("q", q),
-      update,
-      read.offset(offset),
-      index,
-      rotary,
+      read.array("q", q), update, read.offset(offset), index, rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
       read.stream(nb::none())));
   return out.tuple({out.array(), out.pool(update.k_pool), out.pool(update.v_pool)});
@@ -139,22 +157,17 @@ mx::array bind_silu_mul(Any gate, Any up, Any stream) {
 mx::array bind_weighted_sum(Any experts, Any weights, Any residual, Any stream) {
   const Arguments read("weighted_sum");
   return weighted_sum(
-      read.array("experts", experts),
-      read.array("weights", weights),
-      read.optional_array("residual", residual),
-      read.stream(stream));
+      read.array("experts", experts), read.array("weights", weights),
+      read.optional_array("residual", residual), read.stream(stream));
 }
 
 nb::tuple bind_weighted_sum_rms_norm(
     Any experts, Any weights, Any residual, Any norm_weight, Any eps, Any stream) {
   const Arguments read("weighted_sum_rms_norm");
   Results out(weighted_sum_rms_norm(
-      read.array("experts", experts),
-      read.array("weights", weights),
-      read.array("residual", residual),
-      read.array("norm_weight", norm_weight),
-      read.real("eps", eps),
-      read.stream(stream)));
+      read.array("experts", experts), read.array("weights", weights),
+      read.array("residual", residual), read.array("norm_weight", norm_weight),
+      read.real("eps", eps), read.stream(stream)));
   return out.tuple({out.array(), out.array()});
 }
 

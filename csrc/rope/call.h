@@ -15,7 +15,7 @@ using RopeArrays = std::array<const mx::array*, kRopeBuffers>;
 struct RopeCall {
   RopeOp op;
   Rotation rotation;
-  bool whole_head = false;  // The rotation was sized to the head, and has to stay so.
+  bool whole_head = false;   // The rotation was sized to the head, and has to stay so.
   bool heads_first = false;  // Pools are [blocks, heads, block_size, D].
   float norm_eps = 0;
   int64_t first_position = 0;
@@ -46,7 +46,10 @@ constexpr PoolSlots kPools[] = {{kK, kKPool, kKScales, kKBiases}, {kV, kVPool, k
 // The axes of a pool. A flat pool has blocks of one slot, and no offset axis.
 struct PoolAxes {
   PoolAxes(const mx::array& pool, bool heads_first)
-      : offset(pool.ndim() == 3 ? -1 : heads_first ? 2 : 1),
+      : offset(
+            pool.ndim() == 3  ? -1
+                : heads_first ? 2
+                              : 1),
         head(offset == 1 ? 2 : 1),
         blocks(pool.shape(0)),
         block_size(offset < 0 ? 1 : pool.shape(offset)) {}

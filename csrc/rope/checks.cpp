@@ -59,7 +59,9 @@ class Checker {
       check_dtype(op_, name, *x, lead_name_, lead_.dtype());
       check_size(op_, name, x->shape(), kLog2MaxElements);
       if (x->shape(-1) > kMaxHeadSize) {
-        refuse(op_, name, " must have a head size of at most ", kMaxHeadSize, ", but got ", x->shape(-1));
+        refuse(
+            op_, name, " must have a head size of at most ", kMaxHeadSize, ", but got ",
+            x->shape(-1));
       }
     }
     if (!arrays_[kK]) {
@@ -76,19 +78,25 @@ class Checker {
   void check_rotation() const {
     const Rotation& r = call_.rotation;
     if (call_.whole_head && r.dims != head_size()) {
-      refuse(op_, "With rope_base the head size must be even, and stay the same under shapeless "
-             "compile, but got ", head_size(), "; rotary=Rotary(dims, ...) rotates part of a head");
+      refuse(
+          op_,
+          "With rope_base the head size must be even, and stay the same under shapeless "
+          "compile, but got ",
+          head_size(), "; rotary=Rotary(dims, ...) rotates part of a head");
     }
     if (int64_t(r.start) + r.dims > head_size()) {
-      refuse(op_, "The rotation's start + dims must not exceed the head size of ", lead_name_, " (",
-             head_size(), "), but got start ", r.start, " and dims ", r.dims);
+      refuse(
+          op_, "The rotation's start + dims must not exceed the head size of ", lead_name_, " (",
+          head_size(), "), but got start ", r.start, " and dims ", r.dims);
     }
     if (r.source == kFreqs) {
       check_shape(op_, "freqs", *arrays_[kAngles], {r.dims / 2}, "one for each pair");
     }
     if (r.axes > 0 && call_.locator() != kListed) {
-      refuse(op_, "rotary must have one position for each token, but got one with axes; pass "
-             "[axes, T] positions to rope_pool_fused instead");
+      refuse(
+          op_,
+          "rotary must have one position for each token, but got one with axes; pass "
+          "[axes, T] positions to rope_pool_fused instead");
     }
   }
 
@@ -146,8 +154,9 @@ class Checker {
     const mx::array& packed = *arrays_[slots.rows];
     const mx::array& scales = *arrays_[slots.scales];
     if (packed.dtype() != mx::uint32 || scales.dtype() == mx::uint8) {
-      refuse(op_, name, " must be ", kQuantizedFormats, ", but got ", packed.dtype(), " words and ",
-             scales.dtype(), " scales");
+      refuse(
+          op_, name, " must be ", kQuantizedFormats, ", but got ", packed.dtype(), " words and ",
+          scales.dtype(), " scales");
     }
     mx::Shape shape = packed.shape();
     shape.back() = scales.ndim() > 0 ? scales.shape(-1) : 0;
@@ -158,9 +167,10 @@ class Checker {
     const double bits = 32.0 * packed.shape(-1) / size;
     const double group = double(size) / shape.back();
     if ((bits != 4 && bits != 8) || (group != 32 && group != 64 && group != 128)) {
-      refuse(op_, name, " must be ", kQuantizedFormats, ", but got shapes ", packed.shape(), " and ",
-             scales.shape(), ", which for a head size of ", size, " mean ", bits,
-             " bits and groups of ", group);
+      refuse(
+          op_, name, " must be ", kQuantizedFormats, ", but got shapes ", packed.shape(), " and ",
+          scales.shape(), ", which for a head size of ", size, " mean ", bits,
+          " bits and groups of ", group);
     }
     check_shared_head(name, size);
   }
@@ -173,8 +183,9 @@ class Checker {
     if (axes == 0) {
       check_shape(op_, "positions", positions, {tokens}, "one for each token");
     } else if (positions.ndim() != 2 || positions.shape(0) < axes || positions.shape(1) != tokens) {
-      refuse(op_, "positions must have shape ", mx::Shape{axes, tokens},
-             ", a row for each of the rotation's axes, but got ", positions.shape());
+      refuse(
+          op_, "positions must have shape ", mx::Shape{axes, tokens},
+          ", a row for each of the rotation's axes, but got ", positions.shape());
     }
     if (const mx::array* slots = arrays_[kSlots]) {
       check_index_dtype(op_, "slots", *slots);
@@ -187,15 +198,17 @@ class Checker {
     if (const mx::array* offset = arrays_[kPositions]) {
       check_index_dtype(op_, "offset", *offset);
       if (offset->ndim() > 1 || (offset->size() != 1 && offset->size() != size_t(batch))) {
-        refuse(op_, "offset must be a scalar or have shape ", mx::Shape{batch},
-               ", one for each sequence, but got ", offset->shape());
+        refuse(
+            op_, "offset must be a scalar or have shape ", mx::Shape{batch},
+            ", one for each sequence, but got ", offset->shape());
       }
     }
     if (const mx::array* cache = arrays_[kKPool]) {
       const int64_t end = int64_t(call_.first_index) + lead_.shape(2);
       if (cache->shape(0) != batch || call_.first_index < 0 || end > cache->shape(2)) {
-        refuse(op_, "The cache must have ", batch, " sequences with rows ", call_.first_index,
-               " to ", end, ", but got shape ", cache->shape());
+        refuse(
+            op_, "The cache must have ", batch, " sequences with rows ", call_.first_index, " to ",
+            end, ", but got shape ", cache->shape());
       }
     }
   }
@@ -204,8 +217,9 @@ class Checker {
     const mx::array& seqlens = *arrays_[kPositions];
     check_ragged(op_, seqlens, *arrays_[kSlots], arrays_[kBlockTable]);
     if (!arrays_[kBlockTable] && arrays_[kKPool]->shape(0) < seqlens.shape(0)) {
-      refuse(op_, "Without a block_table, k_cache must have a block for each of the ",
-             seqlens.shape(0), " sequences, but got shape ", arrays_[kKPool]->shape());
+      refuse(
+          op_, "Without a block_table, k_cache must have a block for each of the ",
+          seqlens.shape(0), " sequences, but got shape ", arrays_[kKPool]->shape());
     }
   }
 
@@ -231,14 +245,16 @@ void check_ragged(
   const int sequences = seqlens.shape(0);
   check_index_dtype(op, "cu_seqlens", cu_seqlens);
   if (cu_seqlens.ndim() != 1 || cu_seqlens.shape(0) - 1 != sequences) {
-    refuse(op, "cu_seqlens must have one element more than the ", sequences,
-           " of seqlens, but got shape ", cu_seqlens.shape());
+    refuse(
+        op, "cu_seqlens must have one element more than the ", sequences,
+        " of seqlens, but got shape ", cu_seqlens.shape());
   }
   if (block_table) {
     check_index_dtype(op, "block_table", *block_table);
     if (block_table->ndim() != 2 || block_table->shape(0) != sequences) {
-      refuse(op, "block_table must have shape [sequences, blocks], with the ", sequences,
-             " sequences of seqlens, but got ", block_table->shape());
+      refuse(
+          op, "block_table must have shape [sequences, blocks], with the ", sequences,
+          " sequences of seqlens, but got ", block_table->shape());
     }
   }
 }

@@ -18,14 +18,16 @@ bool is_pending(const mx::array& x) {
 // The input whose buffer `x` may take over, or null if it has a new one.
 const mx::array* source_of(const mx::array& x) {
   constexpr std::string_view kViews[] = {
-      "AsStrided", "Contiguous", "Copy", "DynamicSliceUpdate", "ExpandDims", "Flatten", "Reshape",
-      "Scatter", "Slice", "SliceUpdate", "Split", "Squeeze", "StopGradient", "Transpose",
-      "Unflatten", "View"};
+      "AsStrided",    "Contiguous",  "Copy",      "DynamicSliceUpdate",
+      "ExpandDims",   "Flatten",     "Reshape",   "Scatter",
+      "Slice",        "SliceUpdate", "Split",     "Squeeze",
+      "StopGradient", "Transpose",   "Unflatten", "View"};
   if (is_named(x, "Depends")) {
     return &x.inputs()[x.sibling_position()];
   }
-  const bool view = std::any_of(
-      std::begin(kViews), std::end(kViews), [&](std::string_view name) { return is_named(x, name); });
+  const bool view = std::any_of(std::begin(kViews), std::end(kViews), [&](std::string_view name) {
+    return is_named(x, name);
+  });
   return view ? &x.inputs()[0] : nullptr;
 }
 
@@ -57,7 +59,8 @@ bool comes_from_arguments(const mx::array& pool) {
 void append_dependencies(Arrays& inputs, const mx::array& pool) {
   for (const mx::array* x = &pool; x && is_pending(*x); x = source_of(*x)) {
     if (is_named(*x, "Depends")) {
-      inputs.insert(inputs.end(), x->inputs().begin() + x->siblings().size() + 1, x->inputs().end());
+      inputs.insert(
+          inputs.end(), x->inputs().begin() + x->siblings().size() + 1, x->inputs().end());
     }
   }
 }

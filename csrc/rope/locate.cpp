@@ -41,13 +41,11 @@ class LocateTokens : public FusedPrimitive {
     }
     // The pools are not known here, so a block counts as long as its slots fit in an int32.
     const LocateArgs args = plan_locate(
-        kRagged, &inputs[0], &inputs[1], table(inputs), tokens_, INT32_MAX / block_size_, block_size_);
+        kRagged, &inputs[0], &inputs[1], table(inputs), tokens_, INT32_MAX / block_size_,
+        block_size_);
     const Binding bindings[kLocateBuffers] = {
-        binding(&inputs[0], false),
-        binding(&inputs[1], false),
-        binding(table(inputs), false),
-        binding(&outputs[0], true),
-        binding(&outputs[1], true)};
+        binding(&inputs[0], false), binding(&inputs[1], false), binding(table(inputs), false),
+        binding(&outputs[0], true), binding(&outputs[1], true)};
     backend.launch(
         {.kernel = Kernel::locate_tokens,
          .format = Format::float32,

@@ -57,7 +57,9 @@ void check_exactly_one(const char* op, const char* names, bool first, bool secon
 
 void check_stated(const char* name, std::optional<int64_t> stated, const char* source, int actual) {
   if (stated && *stated != actual) {
-    refuse("rope_pool_fused", name, " must be ", actual, ", as in the shape of ", source, ", but got ", *stated);
+    refuse(
+        "rope_pool_fused", name, " must be ", actual, ", as in the shape of ", source, ", but got ",
+        *stated);
   }
 }
 
@@ -95,8 +97,8 @@ Arrays rope_pool_fused(
   return outputs;
 }
 
-mx::array
-apply_rotary(const Rotary& rotary, const mx::array& x, const mx::array& positions, mx::Stream stream) {
+mx::array apply_rotary(
+    const Rotary& rotary, const mx::array& x, const mx::array& positions, mx::Stream stream) {
   Builder builder(RopeOp::rotary, rotary);
   builder.arrays[kQ] = &x;
   builder.arrays[kPositions] = &positions;
@@ -149,7 +151,8 @@ mx::array rope(
   return builder.apply(stream)[0];
 }
 
-Arrays append_kv(const Update& update, const Batch& batch, const Rotary* rotary, mx::Stream stream) {
+Arrays append_kv(
+    const Update& update, const Batch& batch, const Rotary* rotary, mx::Stream stream) {
   const Rotary rotation = rotary ? *rotary : rotary_from_base(0, 1.0, false, 1.0);
   Builder builder(RopeOp::append_kv, rotation);
   builder.arrays[kPositions] = &batch.seqlens;

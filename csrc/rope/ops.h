@@ -62,8 +62,8 @@ Arrays rope_pool_fused(
     const Norms& norms,
     mx::Stream stream);
 
-mx::array
-apply_rotary(const Rotary& rotary, const mx::array& x, const mx::array& positions, mx::Stream stream);
+mx::array apply_rotary(
+    const Rotary& rotary, const mx::array& x, const mx::array& positions, mx::Stream stream);
 
 mx::array rope(
     const mx::array& a,

@@ -19,9 +19,7 @@ struct PartSlots {
 };
 constexpr RopeBuffer kNone = kRopeBuffers;
 constexpr PartSlots kPartSlots[kParts] = {
-    {kQ, kQOut, kQNorm, nullptr},
-    {kK, kKOut, kKNorm, &kPools[0]},
-    {kV, kNone, kNone, &kPools[1]}};
+    {kQ, kQOut, kQNorm, nullptr}, {kK, kKOut, kKNorm, &kPools[0]}, {kV, kNone, kNone, &kPools[1]}};
 
 // Which axis of an input is which. The axes before `first_inner` number the sequences.
 struct InputAxes {
@@ -62,26 +60,28 @@ IndexArray index_array(const mx::array* x) {
   }
   const mx::Strides& strides = x->strides();
   return {
-      strides.size() == 2 ? strides[0] : 0,
-      strides.empty() ? 0 : strides.back(),
-      x->dtype() == mx::int32 ? kInt32 : x->dtype() == mx::uint32 ? kUint32 : kInt64,
+      strides.size() == 2 ? strides[0] : 0, strides.empty() ? 0 : strides.back(),
+      x->dtype() == mx::int32        ? kInt32
+          : x->dtype() == mx::uint32 ? kUint32
+                                     : kInt64,
       0};
 }
 
 PoolStrides pool_strides(const mx::array& pool, bool heads_first) {
   const PoolAxes axes(pool, heads_first);
   const mx::Strides& strides = pool.strides();
-  return {strides[0], axes.offset < 0 ? 0 : strides[axes.offset], strides[axes.head], strides.back()};
+  return {
+      strides[0], axes.offset < 0 ? 0 : strides[axes.offset], strides[axes.head], strides.back()};
 }
 
-// Fills in where a part's data is. Returns whether all of it can move in whole chunks.
-bool plan_data(
+// Fills in where a part's data is.
+void plan_data(
     Part& part,
     const PartSlots& slots,
     const RopeCall& call,
     const RopeArrays& arrays,
     InputAxes axes,
-    const Backend& backend) {
+    Alignment& alignment) {
   const auto array = [&](RopeBuffer buffer) { return buffer == kNone ? nullptr : arrays[buffer]; };
   const mx::array& in = *arrays[slots.in];
   part.heads = axes.head < 0 ? 1 : in.shape(axes.head);
@@ -90,18 +90,19 @@ bool plan_data(
   part.in_head = axes.head < 0 ? 0 : in.strides(axes.head);
   part.in_feature = in.strides(-1);
   const uint32_t paired = call.rotation.traditional ? part.dims : part.dims / 2;
-  bool vector = (part.size | part.start | paired) % width_of(in) == 0 && has_aligned_rows(in, backend);
+  alignment.add((part.start | paired) * in.itemsize());
+  alignment.add_rows(&in);
 
   if (const mx::array* out = array(slots.out)) {
     part.has_out = true;
     part.out_sequence = int64_t(part.heads) * in.shape(axes.token) * part.size;
     part.out_token = out->strides(axes.token);
     part.out_head = axes.head < 0 ? 0 : out->strides(axes.head);
-    vector = vector && has_aligned_rows(*out, backend);
+    alignment.add_rows(out);
   }
   if (const mx::array* norm = array(slots.norm)) {
     part.norm = weights_of(norm);
-    vector = vector && has_aligned_rows(*norm, backend);
+    alignment.add_rows(norm);
   }
   if (slots.pool && arrays[slots.pool->rows]->size() > 0) {
     const mx::array& pool = *arrays[slots.pool->rows];
@@ -109,22 +110,21 @@ bool plan_data(
     part.pool = pool_strides(pool, call.heads_first);
     if (const mx::array* scales = arrays[slots.pool->scales]) {
       part.bits = 32 * pool.shape(-1) / part.size;
-      part.group_size = part.size / scales->shape(-1);
+      part.log2_group_size = std::countr_zero(part.size / scales->shape(-1));
       part.scales = pool_strides(*scales, call.heads_first);
       part.biases = pool_strides(*arrays[slots.pool->biases], call.heads_first);
     } else {
-      vector = vector && has_aligned_rows(pool, backend);
+      alignment.add_rows(&pool);
     }
   }
-  return vector;
 }
 
 bool shares_heads(const Part& part) { return part.norm.type != kNoWeights || part.bits != 0; }
 
-uint32_t choose_heads_per_thread(uint64_t lanes_in_call, bool quantize) {
-  const uint32_t most = quantize ? kMaxQuantizedHeadsPerThread : kMaxHeadsPerThread;
+uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t threads) {
+  const uint32_t most = std::min<uint32_t>(kMaxHeadsPerThread, kMaxSharedHeads / threads);
   if (const uint32_t forced = tuning().heads_per_thread) {
-    return std::min(forced, most);
+    return std::bit_floor(std::min(forced, most));
   }
   return uint32_t(std::bit_floor(std::clamp<uint64_t>(lanes_in_call / kThreadsToFill, 1, most)));
 }
@@ -137,15 +137,16 @@ void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width) {
   plan.threads = kThreads;
   for (uint32_t which = 0; which < kParts; ++which) {
     const Part& part = plan.args.parts[which];
-    lanes[which] = part.heads == 0 ? 0
-                                   : ceil_div(part.start, 2 * width) + ceil_div(part.dims, 2 * width) +
+    lanes[which] = part.heads == 0
+        ? 0
+        : ceil_div(part.start, 2 * width) + ceil_div(part.dims, 2 * width) +
             ceil_div(part.size - part.start - part.dims, 2 * width);
     lanes_per_token += uint64_t(lanes[which]) * part.heads;
     if (shares_heads(part) && lanes[which] > kThreads) {
       plan.threads = kMaxThreads;
     }
   }
-  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, plan.options.quantize);
+  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, plan.threads);
   plan.options.heads_per_thread = heads;
 
   uint32_t next = 0;
@@ -215,7 +216,7 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
   args.locate.first_index = call.first_index;
 
   Options& options = plan.options;
-  options.vector = true;
+  Alignment alignment(backend);
   options.traditional = call.rotation.traditional;
   options.locator = call.locator();
   options.angles = call.rotation.source;
@@ -228,12 +229,13 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
     }
     const mx::array* in = arrays[kPartSlots[which].in];
     if (in && in->size() > 0) {
-      options.vector &= plan_data(part, kPartSlots[which], call, arrays, axes, backend);
+      plan_data(part, kPartSlots[which], call, arrays, axes, alignment);
       options.norm |= part.norm.type != kNoWeights;
       options.quantize |= part.bits != 0;
       plan.bytes += in->nbytes() * (1 + part.has_out + part.has_pool);
     }
   }
+  options.access = alignment.access();
   if (backend.has_grid()) {
     plan_grid(plan, tokens, width_of(lead));
   }

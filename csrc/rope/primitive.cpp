@@ -28,7 +28,8 @@ void check_traced_pool(const RopeCall& call, RopeBuffer buffer, const mx::array&
         call.name(),
         "This op writes its pools in place, so it supports neither grad nor vmap, and under "
         "mx.compile, which merges equal arrays, a pool must come from the function's arguments or "
-        "inputs=, but ", call.name(buffer), " was captured or made inside the function");
+        "inputs=, but ",
+        call.name(buffer), " was captured or made inside the function");
   }
 }
 
@@ -44,13 +45,19 @@ void check_disjoint(const RopeCall& call, const RopeArrays& arrays, const Backen
     }
     const char* name = call.name(RopeBuffer(i));
     if (overlaps_itself(*arrays[i])) {
-      refuse(call.name(), name, " is written in place, so its elements must not overlap as those of "
-             "a broadcast do, but got shape ", arrays[i]->shape(), " with strides ", arrays[i]->strides());
+      refuse(
+          call.name(), name,
+          " is written in place, so its elements must not overlap as those of "
+          "a broadcast do, but got shape ",
+          arrays[i]->shape(), " with strides ", arrays[i]->strides());
     }
     for (uint32_t other = 0; other < i; ++other) {
       if (extents[other].array && overlap(extents[i], extents[other])) {
-        refuse(call.name(), name, " is written in place, so it must not share memory with another "
-               "argument, but it overlaps ", call.name(RopeBuffer(other)));
+        refuse(
+            call.name(), name,
+            " is written in place, so it must not share memory with another "
+            "argument, but it overlaps ",
+            call.name(RopeBuffer(other)));
       }
     }
   }
@@ -105,14 +112,16 @@ void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& out
   const auto sources = output_sources();
   for (size_t i = 0; i < outputs.size(); ++i) {
     const mx::array& source = *arrays[sources[i]];
-    if (is_pool(i) || (source.is_donatable() && source.flags().row_contiguous)) {
+    if (is_pool(i)) {
       outputs[i].copy_shared_buffer(source);
     } else {
-      backend.allocate(outputs[i], stream());
+      reuse_or_allocate(backend, source, inputs, outputs[i], outputs);
     }
     arrays[is_pool(i) ? size_t(sources[i]) : kQOut + i] = &outputs[i];
   }
-  const auto holds_data = [&](RopeBuffer buffer) { return arrays[buffer] && arrays[buffer]->size() > 0; };
+  const auto holds_data = [&](RopeBuffer buffer) {
+    return arrays[buffer] && arrays[buffer]->size() > 0;
+  };
   if (!holds_data(kQ) && !holds_data(kK) && !holds_data(kV)) {
     return;
   }
@@ -171,7 +180,8 @@ mx::SmallVector<RopeBuffer> RopePrimitive::output_sources() const {
 }
 
 const char* RopePrimitive::name() const {
-  constexpr const char* kNames[] = {"RopePoolFused", "Rotary", "FusedRope", "AppendKV", "RopeCache"};
+  constexpr const char* kNames[] = {
+      "RopePoolFused", "Rotary", "FusedRope", "AppendKV", "RopeCache"};
   return kNames[size_t(call_.op)];
 }
 

@@ -22,7 +22,8 @@ class RopePrimitive : public FusedPrimitive {
   bool is_equivalent(const mx::Primitive& other) const override;
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) override;
 
-  Arrays jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) override;
+  Arrays jvp(
+      const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) override;
   Arrays vjp(
       const Arrays& primals,
       const Arrays& cotangents,

@@ -42,14 +42,15 @@ Rotary rotary_from_freqs(
     double mscale) {
   Rotation rotation = {2 * int(freqs.size()), start, traditional};
   rotation.args.cos_factor = rotation.args.sin_factor = float(mscale);
-  std::vector<uint64_t> words(freqs.size() + (axes.size() + 7) / 8);
+  const size_t padded = freqs.size() + kPairPadding;
+  std::vector<uint64_t> words(padded + (axes.empty() ? 0 : (padded + 7) / 8));
   for (size_t i = 0; i < freqs.size(); ++i) {
     words[i] = turns_per_position(scale, freqs[i]);
   }
   if (!axes.empty()) {
     rotation.source = kTurnsAxes;
     rotation.axes = *std::max_element(axes.begin(), axes.end()) + 1;
-    std::memcpy(&words[freqs.size()], axes.data(), axes.size());
+    std::memcpy(&words[padded], axes.data(), axes.size());
   }
   return {rotation, mx::array(words.begin(), {int(words.size())}, mx::uint64)};
 }

@@ -7,8 +7,9 @@ namespace mlx_fused {
 
 void RopePrimitive::refuse_if_writing(const char* transform) const {
   if (present_ & 1u << kKPool) {
-    refuse(call_.name(), "This op writes its pools in place, so it does not support ", transform,
-           "; rope and Rotary do");
+    refuse(
+        call_.name(), "This op writes its pools in place, so it does not support ", transform,
+        "; rope and Rotary do");
   }
 }
 
@@ -25,7 +26,8 @@ Arrays RopePrimitive::differentiate(
   for (size_t i = 0; i < argnums.size(); ++i) {
     const mx::array& primal = primals[argnums[i]];
     if (&primal == arrays[kAngles]) {
-      refuse(call_.name(), "There is no gradient with respect to freqs; use mx.stop_gradient on them");
+      refuse(
+          call_.name(), "There is no gradient with respect to freqs; use mx.stop_gradient on them");
     }
     if (&primal == arrays[kQ]) {
       RopeArrays rotated = arrays;
@@ -38,8 +40,8 @@ Arrays RopePrimitive::differentiate(
   return results.empty() ? Arrays{mx::zeros_like(*arrays[kQ], stream())} : results;
 }
 
-Arrays
-RopePrimitive::jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) {
+Arrays RopePrimitive::jvp(
+    const Arrays& primals, const Arrays& tangents, const std::vector<int>& argnums) {
   return differentiate(primals, tangents, argnums, false);
 }
 

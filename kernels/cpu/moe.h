@@ -20,7 +20,8 @@ void silu_mul(const SiluBuffers<T>& b, const SiluArgs& a, uint32_t begin, uint32
     const uint32_t size = smaller(chunks * T::kWidth, a.width - first);
     for_blocks(size, gate.stride == 1 && up.stride == 1, [=](uint32_t at, auto count) {
       const Block x = gate.load(at, count);
-      product.store(at, count, up.load(at, count) * Block{silu<Vector>(x.even), silu<Vector>(x.odd)});
+      product.store(
+          at, count, up.load(at, count) * Block{silu<Vector>(x.even), silu<Vector>(x.odd)});
     });
     item += chunks;
   }
@@ -28,11 +29,7 @@ void silu_mul(const SiluBuffers<T>& b, const SiluArgs& a, uint32_t begin, uint32
 
 template <typename T>
 void weighted_sum(
-    const SumBuffers<T>& b,
-    const SumArgs& a,
-    Options options,
-    uint32_t begin,
-    uint32_t end) {
+    const SumBuffers<T>& b, const SumArgs& a, Options options, uint32_t begin, uint32_t end) {
   const Scratch<uint32_t> routing(a.experts);
   const Scratch<uint32_t> gains(options.norm ? a.width : 0);
   widen_weights<T>(gains.data(), b.norm_weight, a.norm, 0, a.width);

@@ -34,7 +34,7 @@ class TokenAngles {
 
   void update(uint32_t token, int64_t position) {
     if (options_.angles == kTurnsAxes) {
-      const uint8_t* axes = source_ + pairs_ * sizeof(uint64_t);
+      const uint8_t* axes = source_ + (pairs_ + kPairPadding) * sizeof(uint64_t);
       for (uint32_t i = 0; i < pairs_; ++i) {
         const int64_t own = read_index(indices_.positions, a_.locate.positions, token, axes[i]);
         phases_[i] = phase_of(turns_[i], own);
@@ -148,17 +148,15 @@ MF_FUNC void rotate_head(Row<To> out, Row<From> in, const Part& part, const Toke
 template <typename T>
 void quantize_head(PoolBuffers<T> pool, const Part& part, Place place, uint32_t head, Row<T> row) {
   constexpr uint32_t kLargestGroup = 128;
-  const uint32_t words_per_group = part.group_size * part.bits / 32;
+  const uint32_t group_size = 1u << part.log2_group_size;
+  const uint32_t words_per_group = group_size * part.bits / 32;
   uint32_t* words = reinterpret_cast<uint32_t*>(pool.rows) + row_offset(part.pool, place, head);
   const Row<T> scales(pool.scales + row_offset(part.scales, place, head), part.scales.feature);
   const Row<T> biases(pool.biases + row_offset(part.biases, place, head), part.biases.feature);
-  for (uint32_t group = 0; group * part.group_size < part.size; ++group) {
+  for (uint32_t group = 0; group * group_size < part.size; ++group) {
     uint32_t codes[kLargestGroup / 4];
     const Affine affine = quantize_group(
-        reinterpret_cast<uint8_t*>(codes),
-        row.from(group * part.group_size),
-        part.group_size,
-        part.bits);
+        reinterpret_cast<uint8_t*>(codes), row.from(group * group_size), group_size, part.bits);
     const int64_t stride = part.pool.feature;
     copy(words + group * words_per_group * stride, stride, codes, 1, words_per_group);
     typename T::Bits rounded[kBlock];
@@ -169,7 +167,8 @@ void quantize_head(PoolBuffers<T> pool, const Part& part, Place place, uint32_t 
 }
 
 template <typename T>
-void rope(const RopeBuffers<T>& b, const RopeArgs& a, Options options, uint32_t begin, uint32_t end) {
+void rope(
+    const RopeBuffers<T>& b, const RopeArgs& a, Options options, uint32_t begin, uint32_t end) {
   using Bits = typename T::Bits;
   const Bits* inputs[] = {b.q, b.k, b.v};
   const Bits* norms[] = {b.q_norm, b.k_norm};
@@ -197,7 +196,8 @@ void rope(const RopeBuffers<T>& b, const RopeArgs& a, Options options, uint32_t 
       if (!written && !part.has_out) {
         continue;
       }
-      const Bits* first = inputs[which] + offset_of(a.sequences, which, sequence) + index * part.in_token;
+      const Bits* first =
+          inputs[which] + offset_of(a.sequences, which, sequence) + index * part.in_token;
       const int64_t out_at = sequence * part.out_sequence + index * part.out_token;
       for (uint32_t head = 0; head < part.heads; ++head) {
         const Row<T> in(first + head * part.in_head, part.in_feature);

@@ -130,11 +130,7 @@ class Scratch {
 // Writes `size` weights, from `at` elements into their array, as contiguous float32.
 template <typename T>
 void widen_weights(
-    uint32_t* to,
-    const typename T::Bits* data,
-    const Weights& weights,
-    int64_t at,
-    uint32_t size) {
+    uint32_t* to, const typename T::Bits* data, const Weights& weights, int64_t at, uint32_t size) {
   if (weights.type == kFloat32Weights) {
     copy(to, 1, reinterpret_cast<const uint32_t*>(data) + at, weights.stride, size);
   } else if (weights.type == kNativeWeights) {
@@ -152,7 +148,8 @@ float inverse_rms_of(Row<T> row, uint32_t size, float eps) {
     const Block x = row.load(at, count);
     sum = {Vector::fma(x.even, x.even, sum.even), Vector::fma(x.odd, x.odd, sum.odd)};
   });
-  return inverse_rms(reduce(sum.even + sum.odd, [](Floats a, Floats b) { return a + b; }), size, eps);
+  return inverse_rms(
+      reduce(sum.even + sum.odd, [](Floats a, Floats b) { return a + b; }), size, eps);
 }
 
 // `weights` comes from widen_weights.
@@ -177,8 +174,7 @@ Affine quantize_group(uint8_t* codes, Row<T> group, uint32_t size, uint32_t bits
   });
   const Affine affine = fit_affine(
       reduce(lowest, [](Floats a, Floats b) { return Vector::min(a, b); }),
-      reduce(highest, [](Floats a, Floats b) { return Vector::max(a, b); }),
-      bits);
+      reduce(highest, [](Floats a, Floats b) { return Vector::max(a, b); }), bits);
   for_blocks(size, group.stride == 1, [&](uint32_t at, auto count) {
     const Block x = group.load(at, count);
     const Words pairs = encode<Vector>(x.even, affine) | encode<Vector>(x.odd, affine) << bits;

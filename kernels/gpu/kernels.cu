@@ -7,43 +7,45 @@
 namespace mlx_fused {
 namespace {
 
-template <typename T, bool kVector, bool kNorm, bool kQuantize>
-__global__ void __launch_bounds__(kMaxThreads) rope(
+// What a kernel has beyond the rotation.
+enum class Extras { none, norm, all };
+
+// kHeads is the heads per thread of a kernel that moves whole chunks, or 0 for any other.
+template <typename T, Extras kExtras, uint32_t kHeads>
+__global__ void __launch_bounds__(kMaxThreads, 2) rope(
     const __grid_constant__ RopeBuffers<T> buffers,
     const __grid_constant__ RopeArgs args,
     Options options,
     Kernel kernel) {
-  __shared__ float squares[kNorm ? kSquaresSize : 1];
-  __shared__ uint4 stage[kQuantize ? kStageSize : 1];
-  options.vector = kVector;
-  options.norm = options.norm && kNorm;
-  options.quantize = kQuantize;
+  __shared__ float notes[kExtras != Extras::none ? kNotesSize : 1];
+  __shared__ uint4 rows[kExtras == Extras::all ? kRowsSize : 1];
+  options.norm = options.norm && kExtras != Extras::none;
+  options.quantize = options.quantize && kExtras == Extras::all;
+  options.access = kHeads ? kWhole : options.access == kByElement ? kByElement : kByHalf;
+  options.heads_per_thread = kHeads ? kHeads : options.heads_per_thread;
   uint32_t group = blockIdx.x;
   if (kernel != Kernel::rope_fused) {
     group += args.parts[uint32_t(kernel) - uint32_t(Kernel::rope_q)].first_threadgroup;
   }
-  rope_thread<T>(buffers, args, options, part_of(args, group), group, threadIdx.x, squares, stage);
+  rope_thread<T>(buffers, args, options, part_of(args, group), group, threadIdx.x, notes, rows);
 }
 
-__global__ void
-locate_tokens(LocateBuffers buffers, const __grid_constant__ LocateArgs args, Options, Kernel) {
+__global__ void locate_tokens(
+    LocateBuffers buffers, const __grid_constant__ LocateArgs args, Options, Kernel) {
   locate_token(buffers, args, blockIdx.x * blockDim.x + threadIdx.x);
 }
 
 template <typename T>
-__global__ void
-silu_mul(SiluBuffers<T> buffers, const __grid_constant__ SiluArgs args, Options options, Kernel) {
+__global__ void silu_mul(
+    SiluBuffers<T> buffers, const __grid_constant__ SiluArgs args, Options options, Kernel) {
   silu_mul_thread<T>(buffers, args, options, blockIdx.x * blockDim.x + threadIdx.x);
 }
 
-template <typename T, bool kVector>
+template <typename T, bool kWholeChunks>
 __global__ void __launch_bounds__(kMaxThreads) weighted_sum(
-    SumBuffers<T> buffers,
-    const __grid_constant__ SumArgs args,
-    Options options,
-    Kernel) {
+    SumBuffers<T> buffers, const __grid_constant__ SumArgs args, Options options, Kernel) {
   __shared__ float partial[kMaxSimdgroups];
-  options.vector = kVector;
+  options.access = kWholeChunks ? kWhole : options.access == kByElement ? kByElement : kByHalf;
   weighted_sum_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, partial);
 }
 
@@ -52,7 +54,17 @@ const void* symbol(Function* function) {
   return reinterpret_cast<const void*>(function);
 }
 
-template <typename T, bool kVector>
+template <typename T, Extras kExtras>
+const void* find_rope(const Options& options) {
+  if (options.access != kWhole) {
+    return symbol(rope < T, kExtras == Extras::none ? kExtras : Extras::all, 0 >);
+  }
+  return options.heads_per_thread == 1 ? symbol(rope<T, kExtras, 1>)
+      : options.heads_per_thread == 2  ? symbol(rope<T, kExtras, 2>)
+                                       : symbol(rope<T, kExtras, kMaxHeadsPerThread>);
+}
+
+template <typename T>
 const void* find(Kernel kernel, const Options& options) {
   switch (kernel) {
     case Kernel::locate_tokens:
@@ -60,17 +72,12 @@ const void* find(Kernel kernel, const Options& options) {
     case Kernel::silu_mul:
       return symbol(silu_mul<T>);
     case Kernel::weighted_sum:
-      return symbol(weighted_sum<T, kVector>);
+      return symbol(options.access == kWhole ? weighted_sum<T, true> : weighted_sum<T, false>);
     default:
-      return options.quantize ? symbol(rope<T, kVector, true, true>)
-          : options.norm      ? symbol(rope<T, kVector, true, false>)
-                              : symbol(rope<T, kVector, false, false>);
+      return options.quantize ? find_rope<T, Extras::all>(options)
+          : options.norm      ? find_rope<T, Extras::norm>(options)
+                              : find_rope<T, Extras::none>(options);
   }
-}
-
-template <typename T>
-const void* find(Kernel kernel, const Options& options) {
-  return options.vector ? find<T, true>(kernel, options) : find<T, false>(kernel, options);
 }
 
 }  // namespace

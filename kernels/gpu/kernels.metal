@@ -4,7 +4,7 @@
 
 using namespace mlx_fused;
 
-constant uint option_vector [[function_constant(0)]];
+constant uint option_access [[function_constant(0)]];
 constant uint option_norm [[function_constant(1)]];
 constant uint option_quantize [[function_constant(2)]];
 constant uint option_traditional [[function_constant(3)]];
@@ -13,14 +13,9 @@ constant uint option_angles [[function_constant(5)]];
 constant uint option_heads_per_thread [[function_constant(6)]];
 
 MF_FUNC Options specialized() {
-  const Options options = {
-      option_vector,
-      option_norm,
-      option_quantize,
-      option_traditional,
-      option_locator,
-      option_angles,
-      option_heads_per_thread};
+  const Options options = {option_access,          option_norm,    option_quantize,
+                           option_traditional,     option_locator, option_angles,
+                           option_heads_per_thread};
   return options;
 }
 
@@ -47,23 +42,22 @@ template <typename T, typename Bits, uint kPart>
     const constant RopeArgs& args [[buffer(kRopeBuffers)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_position_in_threadgroup]]) {
-  threadgroup float squares[kSquaresSize];
-  threadgroup uint4 stage[kStageSize];
-  const RopeBuffers<T> buffers = {
-      {positions, slots, block_table},
-      angles,
-      q,
-      k,
-      v,
-      q_norm,
-      k_norm,
-      {k_pool, k_scales, k_biases},
-      {v_pool, v_scales, v_biases},
-      q_out,
-      k_out};
+  threadgroup float notes[kNotesSize];
+  threadgroup uint4 rows[kRowsSize];
+  const RopeBuffers<T> buffers = {{positions, slots, block_table},
+                                  angles,
+                                  q,
+                                  k,
+                                  v,
+                                  q_norm,
+                                  k_norm,
+                                  {k_pool, k_scales, k_biases},
+                                  {v_pool, v_scales, v_biases},
+                                  q_out,
+                                  k_out};
   const uint which = kPart == kParts ? part_of(args, group) : kPart;
   const uint first = kPart == kParts ? 0 : args.parts[which].first_threadgroup;
-  rope_thread<T>(buffers, args, specialized(), which, first + group, tid, squares, stage);
+  rope_thread<T>(buffers, args, specialized(), which, first + group, tid, notes, rows);
 }
 
 [[kernel]] void locate_tokens(

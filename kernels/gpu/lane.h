@@ -60,11 +60,15 @@ MF_FUNC LaneAngles<T> angles_of(
     int64_t position) {
   const uint32_t width = T::kWidth;
   const uint32_t pairs = part.dims / 2;
+  // A lane's pairs are two runs, which follow one another unless pairs are adjacent features.
+  const uint32_t low = lane.first[0] - part.start;
+  const uint32_t runs[2] = {
+      options.traditional ? low / 2 : low,
+      options.traditional ? (lane.first[1] - part.start) / 2 : low + width / 2};
   uint32_t pair[width];
   MF_UNROLL
   for (uint32_t i = 0; i < width; ++i) {
-    const uint32_t adjacent = (lane.first[2 * i / width] - part.start) / 2 + i % (width / 2);
-    pair[i] = smaller(options.traditional ? adjacent : lane.first[0] - part.start + i, pairs - 1);
+    pair[i] = smaller(runs[2 * i / width] + i % (width / 2), pairs - 1);
   }
 
   Angle<Scalar> angle[width];
@@ -81,19 +85,30 @@ MF_FUNC LaneAngles<T> angles_of(
       angle[i].cos = is_usable_freq(freq) ? angle[i].cos : Scalar::nan();
     }
   } else {
-    const MF_DEVICE uint64_t* turns = (const MF_DEVICE uint64_t*)b.angles;
-    const MF_DEVICE uint8_t* axes = (const MF_DEVICE uint8_t*)(turns + pairs);
+    const MF_DEVICE uint64_t* table = (const MF_DEVICE uint64_t*)b.angles;
+    uint64_t turns[width];
+    MF_UNROLL
+    for (uint32_t i = 0; i < width; ++i) {
+      turns[i] = (table + runs[2 * i / width])[i % (width / 2)];
+    }
     uint32_t phase[width];
     if (options.angles == kTurnsAxes) {
+      const MF_DEVICE uint8_t* axes = (const MF_DEVICE uint8_t*)(table + pairs + kPairPadding);
+      int64_t at[width];
       MF_UNROLL
       for (uint32_t i = 0; i < width; ++i) {
-        const int64_t own = read_index(b.indices.positions, a.locate.positions, token, axes[pair[i]]);
-        phase[i] = phase_of(turns[pair[i]], own);
+        const uint32_t axis = (axes + runs[2 * i / width])[i % (width / 2)];
+        at[i] = index_offset(a.locate.positions, token, axis);
+      }
+      MF_UNROLL
+      for (uint32_t i = 0; i < width; ++i) {
+        phase[i] =
+            phase_of(turns[i], read_index_at(b.indices.positions, a.locate.positions, at[i]));
       }
     } else {
       MF_UNROLL
       for (uint32_t i = 0; i < width; ++i) {
-        phase[i] = phase_of(turns[pair[i]], position);
+        phase[i] = phase_of(turns[i], position);
       }
     }
     MF_UNROLL

@@ -8,8 +8,8 @@
 namespace mlx_fused {
 
 template <typename T>
-MF_FUNC void
-silu_mul_thread(SiluBuffers<T> b, const MF_CONSTANT SiluArgs& a, Options options, uint32_t item) {
+MF_FUNC void silu_mul_thread(
+    SiluBuffers<T> b, const MF_CONSTANT SiluArgs& a, Options options, uint32_t item) {
   if (item >= a.items) {
     return;
   }
@@ -17,11 +17,11 @@ silu_mul_thread(SiluBuffers<T> b, const MF_CONSTANT SiluArgs& a, Options options
   const uint32_t first = (item - row * a.chunks.value) * T::kWidth;
   const uint32_t count = smaller(T::kWidth, a.width - first);
   // A single contiguous row may end in part of a chunk.
-  const bool vector = options.vector && count == T::kWidth;
+  const uint32_t access = count == T::kWidth ? options.access : uint32_t(kByElement);
   const int64_t gate_at = offset_of(a.rows, kGate, row) + first * a.gate_feature;
   const int64_t up_at = offset_of(a.rows, kUp, row) + first * a.up_feature;
-  const Chunk gate_chunk = load<T>(b.gate + gate_at, a.gate_feature, count, vector);
-  const Chunk up_chunk = load<T>(b.up + up_at, a.up_feature, count, vector);
+  const Chunk gate_chunk = load<T>(b.gate + gate_at, a.gate_feature, count, access);
+  const Chunk up_chunk = load<T>(b.up + up_at, a.up_feature, count, access);
 
   const Values<T> gate = unpack<T>(gate_chunk);
   Values<T> x = unpack<T>(up_chunk);
@@ -29,7 +29,7 @@ silu_mul_thread(SiluBuffers<T> b, const MF_CONSTANT SiluArgs& a, Options options
   for (uint32_t i = 0; i < T::kWidth; ++i) {
     x.at[i] *= silu<Scalar>(gate.at[i]);
   }
-  store<T>(b.product + int64_t(row) * a.width + first, 1, count, vector, pack<T>(x));
+  store<T>(b.product + int64_t(row) * a.width + first, 1, count, access, pack<T>(x));
 }
 
 enum : uint32_t { kExpertsInFlight = 4, kMaxSimdgroups = kMaxThreads / kSimdWidth };
@@ -42,12 +42,12 @@ MF_FUNC Chunk weighted_chunk(
     uint32_t token,
     uint32_t first,
     uint32_t count,
-    bool vector) {
+    uint32_t access) {
   const int64_t residual_at = offset_of(a.tokens, kResidual, token) + first * a.residual_feature;
   const int64_t experts_at = offset_of(a.tokens, kExperts, token) + first * a.expert_feature;
   const int64_t routing_at = offset_of(a.tokens, kRouting, token);
   Values<T> sum = unpack<T>(
-      load<T>(b.residual + residual_at, a.residual_feature, a.has_residual ? count : 0, vector));
+      load<T>(b.residual + residual_at, a.residual_feature, a.has_residual ? count : 0, access));
   for (uint32_t batch = 0; batch < a.experts; batch += kExpertsInFlight) {
     Chunk chunks[kExpertsInFlight];
     float weights[kExpertsInFlight];
@@ -56,7 +56,7 @@ MF_FUNC Chunk weighted_chunk(
       // Past the last expert, load it again: that costs less than a branch between the loads.
       const uint32_t expert = smaller(batch + s, a.experts - 1);
       chunks[s] = load<T>(
-          b.experts + experts_at + expert * a.expert_stride, a.expert_feature, count, vector);
+          b.experts + experts_at + expert * a.expert_stride, a.expert_feature, count, access);
       weights[s] = load_weight<T>(b.routing, a.routing, routing_at + expert * a.routing.stride);
     }
     MF_UNROLL
@@ -82,7 +82,7 @@ MF_FUNC void weighted_sum_thread(
     uint32_t group,
     uint32_t tid,
     MF_SHARED float* partial) {
-  const bool vector = options.vector;
+  const uint32_t access = options.access;
   const uint32_t token = divide(group, a.tiles);
   const uint32_t begin = ((group - token * a.tiles.value) * a.threads + tid) * T::kWidth;
   const uint32_t step = a.tiles.value * a.threads * T::kWidth;
@@ -91,9 +91,10 @@ MF_FUNC void weighted_sum_thread(
   float squares = 0.0f;
   Chunk last = {{0, 0, 0, 0}};
   for (uint32_t first = begin; first < a.width; first += step) {
-    const uint32_t count = vector ? uint32_t(T::kWidth) : smaller(T::kWidth, a.width - first);
-    last = weighted_chunk<T>(b, a, token, first, count, vector);
-    store<T>(b.sum + row + first, 1, count, vector, last);
+    const uint32_t count =
+        access == kWhole ? uint32_t(T::kWidth) : smaller(T::kWidth, a.width - first);
+    last = weighted_chunk<T>(b, a, token, first, count, access);
+    store<T>(b.sum + row + first, 1, count, access, last);
     if (options.norm) {
       Values<T> x = unpack<T>(last);
       MF_UNROLL
@@ -120,14 +121,15 @@ MF_FUNC void weighted_sum_thread(
 
   // A thread reads back only what it wrote itself, and still holds its last chunk.
   for (uint32_t first = begin; first < a.width; first += step) {
-    const uint32_t count = vector ? uint32_t(T::kWidth) : smaller(T::kWidth, a.width - first);
+    const uint32_t count =
+        access == kWhole ? uint32_t(T::kWidth) : smaller(T::kWidth, a.width - first);
     Chunk sum = last;
     if (first + step < a.width) {
-      sum = load<T>(b.sum + row + first, 1, count, vector);
+      sum = load<T>(b.sum + row + first, 1, count, access);
     }
-    const Values<T> weights = load_weights<T>(b.norm_weight, a.norm, first, count, vector);
+    const Values<T> weights = load_weights<T>(b.norm_weight, a.norm, first, count, access);
     const Chunk normed = pack<T>(normalize<T>(unpack<T>(sum), factor, weights));
-    store<T>(b.normed + row + first, 1, count, vector, normed);
+    store<T>(b.normed + row + first, 1, count, access, normed);
   }
 }
 

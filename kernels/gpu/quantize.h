@@ -1,4 +1,5 @@
-// Quantizes a head that its lanes have gathered in threadgroup memory.
+// Quantizes a head that its lanes have gathered in threadgroup memory, in the order of its
+// features. Lane i now owns chunks 2i and 2i + 1, so that the lanes of a group are neighbours.
 #pragma once
 
 #include "kernels/formulas.h"
@@ -7,11 +8,29 @@
 
 namespace mlx_fused {
 
-// Lane `lane` encodes chunks 2 * lane and 2 * lane + 1 of `row`. It scans their whole group for the
-// range itself, which is cheaper than another barrier.
+// Notes the lowest and the highest value of two chunks.
+template <typename T>
+MF_FUNC void note_range(const MF_SHARED uint4* chunks, MF_SHARED float* range) {
+  float lowest = Scalar::nan();
+  float highest = Scalar::nan();
+  MF_UNROLL
+  for (uint32_t c = 0; c < 2; ++c) {
+    const Values<T> x = unpack<T>(as_chunk(chunks[c]));
+    MF_UNROLL
+    for (uint32_t i = 0; i < T::kWidth; ++i) {
+      lowest = Scalar::min(lowest, x.at[i]);
+      highest = Scalar::max(highest, x.at[i]);
+    }
+  }
+  range[0] = lowest;
+  range[1] = highest;
+}
+
+// `range` is this lane's own, among those of its neighbours.
 template <typename T>
 MF_FUNC void quantize_lane(
-    const MF_SHARED uint4* row,
+    const MF_SHARED uint4* chunks,
+    const MF_SHARED float* range,
     PoolBuffers<T> pool,
     const MF_CONSTANT Part& part,
     Place place,
@@ -19,23 +38,19 @@ MF_FUNC void quantize_lane(
     uint32_t lane) {
   typedef typename T::Bits Bits;
   const uint32_t first = 2 * lane * T::kWidth;
-  if (first >= part.size) {
-    return;
-  }
-  const uint32_t group_start = first & ~(part.group_size - 1);
-  float lowest = Scalar::nan();
-  float highest = Scalar::nan();
-  for (uint32_t at = group_start; at < group_start + part.group_size; at += T::kWidth) {
-    const Values<T> x = unpack<T>(as_chunk(row[at / T::kWidth]));
-    MF_UNROLL
-    for (uint32_t i = 0; i < T::kWidth; ++i) {
-      lowest = Scalar::min(lowest, x.at[i]);
-      highest = Scalar::max(highest, x.at[i]);
-    }
+  const uint32_t lanes = (1u << part.log2_group_size) / (2 * T::kWidth);
+  const uint32_t rank = lane & (lanes - 1);
+  range -= 2 * rank;
+  float lowest = range[0];
+  float highest = range[1];
+  MF_NO_UNROLL
+  for (uint32_t i = 1; i < lanes; ++i) {
+    lowest = Scalar::min(lowest, range[2 * i]);
+    highest = Scalar::max(highest, range[2 * i + 1]);
   }
   const Affine affine = fit_affine(lowest, highest, part.bits);
-  if (first == group_start) {
-    const uint32_t group = first / part.group_size;
+  if (rank == 0) {
+    const uint32_t group = first >> part.log2_group_size;
     pool.scales[row_offset(part.scales, place, head) + group * part.scales.feature] =
         Bits(narrow(T(), affine.scale, 0.0f));
     pool.biases[row_offset(part.biases, place, head) + group * part.biases.feature] =
@@ -44,14 +59,13 @@ MF_FUNC void quantize_lane(
 
   // Four codes at a time, the first in the low bits.
   const uint32_t quads = T::kWidth / 2;
-  uint32_t quad[quads];
+  uint32_t quad[quads] = {};
   MF_UNROLL
-  for (uint32_t chunk = 0; chunk < 2; ++chunk) {
-    const Values<T> x = unpack<T>(as_chunk(row[2 * lane + chunk]));
+  for (uint32_t c = 0; c < 2; ++c) {
+    const Values<T> x = unpack<T>(as_chunk(chunks[c]));
     MF_UNROLL
     for (uint32_t i = 0; i < T::kWidth; ++i) {
-      const uint32_t q = (chunk * T::kWidth + i) / 4;
-      quad[q] = (i % 4 ? quad[q] : 0) | encode<Scalar>(x.at[i], affine) << i % 4 * part.bits;
+      quad[(c * T::kWidth + i) / 4] |= encode<Scalar>(x.at[i], affine) << i % 4 * part.bits;
     }
   }
   MF_DEVICE uint32_t* words = (MF_DEVICE uint32_t*)pool.rows + row_offset(part.pool, place, head) +

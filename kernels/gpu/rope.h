@@ -6,11 +6,9 @@
 
 namespace mlx_fused {
 
-// Threadgroup memory, used only with the norm and with quantized pools.
-enum : uint32_t {
-  kSquaresSize = kMaxHeadsPerThread * kMaxThreads,
-  kStageSize = kMaxQuantizedHeadsPerThread * kMaxThreads * 2,
-};
+// Threadgroup memory, for the norm and for quantized pools. Each head of each thread has a cell:
+// two floats of `notes` (its sum of squares, and later its range) and two chunks of `rows`.
+enum : uint32_t { kNotesSize = 2 * kMaxSharedHeads, kRowsSize = 2 * kMaxSharedHeads };
 
 // The fused path gives the first threadgroups to Q, the next to K and the last to V.
 MF_FUNC uint32_t part_of(const MF_CONSTANT RopeArgs& a, uint32_t group) {
@@ -28,14 +26,13 @@ MF_FUNC void rope_thread(
     uint32_t which,
     uint32_t group,
     uint32_t tid,
-    MF_SHARED float* squares,
-    MF_SHARED uint4* stage) {
+    MF_SHARED float* notes,
+    MF_SHARED uint4* rows) {
   typedef typename T::Bits Bits;
   const MF_CONSTANT Part& part = a.parts[which];
-  const bool vector = options.vector;
+  const uint32_t access = options.access;
   const bool norm = options.norm && part.norm.type != kNoWeights;
   const bool quantize = options.quantize && part.bits != 0;
-  const uint32_t most_heads = options.quantize ? kMaxQuantizedHeadsPerThread : kMaxHeadsPerThread;
 
   // A spare thread that has barriers to pass stays on, as item 0 with no heads.
   uint32_t item = (group - part.first_threadgroup) * part.items_per_threadgroup + tid;
@@ -47,11 +44,17 @@ MF_FUNC void rope_thread(
   const uint32_t bundle = divide(item, part.lanes);
   const uint32_t lane_index = item - bundle * part.lanes.value;
   const uint32_t token = divide(bundle, part.bundles);
-  const uint32_t head = (bundle - token * part.bundles.value) * options.heads_per_thread;
-  const uint32_t heads = spare ? 0 : smaller(options.heads_per_thread, part.heads - head);
   const uint32_t sequence = options.locator == kSequential ? divide(token, a.length) : 0;
   const uint32_t index = token - sequence * a.length.value;
   const Lane lane = lane_of<T>(part, options.traditional, lane_index);
+  const uint32_t head = bundle - token * part.bundles.value;
+  const uint32_t head_step = part.bundles.value;
+  bool has[kMaxHeadsPerThread];
+  MF_UNROLL
+  for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
+    has[h] =
+        h < options.heads_per_thread && !spare && (h == 0 || head + h * head_step < part.heads);
+  }
 
   // All loads of data start before anything waits for one.
   const MF_DEVICE Bits* in = which == kPartQ ? b.q : which == kPartK ? b.k : b.v;
@@ -59,14 +62,14 @@ MF_FUNC void rope_thread(
   if (options.locator == kSequential) {
     in += offset_of(a.sequences, which, sequence);
   }
-  const int64_t in_feature = vector ? 1 : part.in_feature;
+  const int64_t in_feature = feature_stride(part.in_feature, access);
   Chunk chunks[kMaxHeadsPerThread][2];
   MF_UNROLL
-  for (uint32_t h = 0; h < most_heads; ++h) {
+  for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h, in += head_step * part.in_head) {
     MF_UNROLL
     for (uint32_t c = 0; c < 2; ++c) {
-      const MF_DEVICE Bits* from = in + h * part.in_head + lane.first[c] * in_feature;
-      chunks[h][c] = load<T>(from, in_feature, h < heads ? lane.count[c] : 0, vector);
+      const uint32_t count = has[h] ? lane.count[c] : 0;
+      chunks[h][c] = load<T>(in + lane.first[c] * in_feature, in_feature, count, access);
     }
   }
 
@@ -76,40 +79,46 @@ MF_FUNC void rope_thread(
     angles = angles_of<T>(b, a, part, options, lane, index, place.position);
   }
 
-  const uint32_t first_tid = tid - lane_index;
+  // The cells of this thread and of its bundle's first lane, for its first head.
+  const uint32_t own = 2 * tid;
+  const uint32_t first = 2 * (tid - lane_index);
+  const uint32_t cell_step = 2 * part.items_per_threadgroup;
+  float squares[kMaxHeadsPerThread] = {};
   if (norm) {
     MF_UNROLL
-    for (uint32_t h = 0; h < most_heads; ++h) {
-      const float low = add_squares<T>(0.0f, unpack<T>(chunks[h][0]));
-      squares[h * kMaxThreads + tid] = add_squares<T>(low, unpack<T>(chunks[h][1]));
+    for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
+      if (h < options.heads_per_thread && !spare) {
+        const float low = add_squares<T>(0.0f, unpack<T>(chunks[h][0]));
+        notes[h * cell_step + own] = add_squares<T>(low, unpack<T>(chunks[h][1]));
+      }
     }
     synchronize_threadgroup();
+    for (uint32_t i = 0; !spare && i < part.lanes.value; ++i) {
+      MF_UNROLL
+      for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
+        squares[h] += h < options.heads_per_thread ? notes[h * cell_step + first + 2 * i] : 0.0f;
+      }
+    }
   }
 
   const PoolBuffers<T> pool = which == kPartK ? b.k_pool : b.v_pool;
   const bool written = part.has_pool && place.block != kNowhere;
-  const int64_t pool_feature = vector ? 1 : part.pool.feature;
+  const int64_t pool_feature = feature_stride(part.pool.feature, access);
+  MF_DEVICE Bits* slot = pool.rows + (written ? row_offset(part.pool, place, head) : 0);
   MF_DEVICE Bits* out = which == kPartQ ? b.q_out : b.k_out;
   out += sequence * part.out_sequence + index * part.out_token + head * part.out_head;
-  MF_DEVICE Bits* row = pool.rows + (written ? row_offset(part.pool, place, head) : 0);
   MF_UNROLL
-  for (uint32_t h = 0; h < most_heads; ++h) {
-    if (h >= heads) {
-      continue;
-    }
-    if (norm || lane.rotated) {
+  for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
+    if (has[h] && (norm || lane.rotated)) {
       Values<T> x[2] = {unpack<T>(chunks[h][0]), unpack<T>(chunks[h][1])};
       if (norm) {
-        float sum = 0.0f;
-        for (uint32_t i = 0; i < part.lanes.value; ++i) {
-          sum += squares[h * kMaxThreads + first_tid + i];
-        }
-        const float factor = inverse_rms(sum, part.size, a.norm_eps);
+        const float factor = inverse_rms(squares[h], part.size, a.norm_eps);
         const MF_DEVICE Bits* gains = which == kPartQ ? b.q_norm : b.k_norm;
         MF_UNROLL
         for (uint32_t c = 0; c < 2; ++c) {
-          x[c] = normalize<T>(
-              x[c], factor, load_weights<T>(gains, part.norm, lane.first[c], lane.count[c], vector));
+          const Values<T> own_gains =
+              load_weights<T>(gains, part.norm, lane.first[c], lane.count[c], access);
+          x[c] = normalize<T>(x[c], factor, own_gains);
         }
       }
       if (lane.rotated) {
@@ -120,24 +129,31 @@ MF_FUNC void rope_thread(
     }
     MF_UNROLL
     for (uint32_t c = 0; c < 2; ++c) {
+      const uint32_t count = has[h] ? lane.count[c] : 0;
       if (part.has_out) {
-        store<T>(out + h * part.out_head + lane.first[c], 1, lane.count[c], vector, chunks[h][c]);
+        store<T>(out + lane.first[c], 1, count, access, chunks[h][c]);
       }
       if (quantize) {
-        MF_SHARED Bits* staged = (MF_SHARED Bits*)(stage + 2 * (h * kMaxThreads + first_tid));
-        store_as<T, MF_SHARED uint4*>(staged + lane.first[c], 1, lane.count[c], vector, chunks[h][c]);
+        MF_SHARED Bits* row = (MF_SHARED Bits*)(rows + h * cell_step + first);
+        stage<T>(row + lane.first[c], count, access, chunks[h][c]);
       } else if (written) {
-        MF_DEVICE Bits* to = row + h * part.pool.head + lane.first[c] * pool_feature;
-        store<T>(to, pool_feature, lane.count[c], vector, chunks[h][c]);
+        store<T>(slot + lane.first[c] * pool_feature, pool_feature, count, access, chunks[h][c]);
       }
     }
+    out += head_step * part.out_head;
+    slot += head_step * part.pool.head;
   }
 
   if (quantize) {
+    const bool encodes = written && !spare && 2 * lane_index * T::kWidth < part.size;
+    const uint32_t end = encodes ? part.heads : 0;
     synchronize_threadgroup();
-    for (uint32_t h = 0; written && h < heads; ++h) {
-      const MF_SHARED uint4* staged = stage + 2 * (h * kMaxThreads + first_tid);
-      quantize_lane<T>(staged, pool, part, place, head + h, lane_index);
+    for (uint32_t h = head, cell = own; h < end; h += head_step, cell += cell_step) {
+      note_range<T>(rows + cell, notes + cell);
+    }
+    synchronize_threadgroup();
+    for (uint32_t h = head, cell = own; h < end; h += head_step, cell += cell_step) {
+      quantize_lane<T>(rows + cell, notes + cell, pool, part, place, h, lane_index);
     }
   }
 }

@@ -4,7 +4,8 @@
 from . import _extension as _extension
 
 # isort: split
-from . import moe
+from . import moe, sglang
+from ._accelerate import accelerate, restore
 from ._backends import register_library
 from ._build import VERSION as __version__
 from ._ops import append_kv, locate_tokens, rope, rope_pool_fused
@@ -13,10 +14,13 @@ from ._rotary import Rotary
 __all__ = [
     "Rotary",
     "__version__",
+    "accelerate",
     "append_kv",
     "locate_tokens",
     "moe",
     "register_library",
+    "restore",
     "rope",
     "rope_pool_fused",
+    "sglang",
 ]

@@ -10,10 +10,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from . import _info
+from . import _info, _lm_commands
 from ._bench import report, timing
-
-_LM_COMMANDS = ("generate", "chat", "server")
 
 
 def _progress(text: str) -> None:
@@ -96,6 +94,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(run=run)
 
+    for name in _lm_commands.COMMANDS:
+        commands.add_parser(name, help=f"mlx_lm.{name} with its own flags, on an accelerated model")
+
     bench, ops = commands.choices["bench"], list(report.CONTESTS)
     bench.add_argument(
         "--ops", nargs="+", choices=ops, default=ops, metavar="OP", help=", ".join(ops)
@@ -111,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments and arguments[0] in _lm_commands.COMMANDS:
+        return _lm_commands.run(arguments[0], arguments[1:])
     options = _parser().parse_args(arguments)
     with mx.stream(mx.cpu if options.cpu else mx.default_device()):
         return int(options.run(options))

@@ -1,4 +1,4 @@
-"""What ``validate=True`` checks. Shapes and dtypes have been checked by then, and nothing written."""
+"""What ``validate=True`` checks. Shapes are checked by then, and nothing is written."""
 
 from typing import Any, NoReturn
 

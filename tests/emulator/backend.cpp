@@ -30,7 +30,7 @@ class EmulatedMetal : public Backend {
   // As if the buffer were aligned, which the mock's copy of it is.
   uintptr_t address(const mx::array& x) const override {
     const uintptr_t address = metal_->address(x);
-    return address - (address - x.offset()) % kChunkBytes;
+    return emulator::is_copied(x) ? address - (address - x.offset()) % kChunkBytes : address;
   }
 
   // The mock runs a kernel at once, so the CPU stream has to deliver its inputs first.

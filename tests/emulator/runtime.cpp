@@ -80,7 +80,8 @@ void run_threads() {
     current->state = State::done;
     current->line = 0;
     const size_t next = current - threads.data() + 1;
-    if (next == threads.size() || next % kSimdWidth == 0 || threads[next].state != State::unstarted) {
+    if (next == threads.size() || next % kSimdWidth == 0 ||
+        threads[next].state != State::unstarted) {
       return;
     }
   }

@@ -12,10 +12,13 @@ from pathlib import Path
 CLANG = "clang++-19"
 LANGUAGE = Path(__file__).parent / "language"
 
-DISABLED = "cl_khr_fp64 __opencl_c_fp64 __opencl_c_program_scope_global_variables __opencl_c_device_enqueue"
+DISABLED = [
+    *("cl_khr_fp64", "__opencl_c_fp64"),
+    *("__opencl_c_program_scope_global_variables", "__opencl_c_device_enqueue"),
+]
 OPENCL = [
     *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-fexcess-precision=16"),
-    *("-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in DISABLED.split())),
+    *("-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in DISABLED)),
     *("-ffp-contract=off", "-flax-vector-conversions=none"),
 ]
 # Metal 3.1 is C++14.
@@ -173,7 +176,8 @@ class Shader:
                 )
                 for constant in used
             )
-            run = f"[]([[maybe_unused]] const Thread& t) {{ call({', '.join([symbol, *arguments])}); }}"
+            call = f"call({', '.join([symbol, *arguments])})"
+            run = f"[]([[maybe_unused]] const Thread& t) {{ {call}; }}"
             declarations.append(f"void {symbol}();")
             entries[name] = f"{{{name}, {{{{{', '.join(indices)}}}, {{{constants}}}, {run}}}}},"
         return "\n".join(

@@ -39,6 +39,10 @@ def _check_understood(config: Config, settings: Settings) -> None:
     if settings.flag("alibi"):
         refuse("The config sets alibi, so the model has no RoPE; Rotary(0) rotates nothing")
     for key, value in config.items():
+        # A base for each layer says only which layers rotate, if the others have zero.
+        if key == "layer_rope_theta" and value:
+            bases = {0, Settings(_parameters(config), config).get(*_BASE)}
+            value = set(settings.numbers(key)) - bases
         words = str(key).split("_")
         if ("rope" in words or "rotary" in words) and key not in _UNDERSTOOD and value:
             refuse(
@@ -60,6 +64,12 @@ def _parameters(config: Config) -> Config:
                     f"The config is ambiguous: {name} is {merged[name]!r} in rope_parameters, "
                     f"but {value!r} in rope_scaling"
                 )
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if None not in (merged.get(name), config.get(name)) and merged[name] != config[name]:
+            refuse(
+                f"The config is ambiguous: {name} is {merged[name]!r} in its RoPE section, "
+                f"but {config[name]!r} outside it"
+            )
     return merged
 
 
@@ -95,7 +105,8 @@ def _head_size(settings: Settings, layer_type: str | None) -> int:
     if own:
         return Settings({"head_dim": own.pop()}).integer("head_dim")
     special = {"full_attention": "global_head_dim", "sliding_attention": "swa_head_dim"}
-    for name in (special.get(layer_type or "", "head_dim"), "head_dim", "kv_channels"):
+    usual = ("head_dim", "attention_head_dim", "kv_channels")
+    for name in (special.get(layer_type or "", "head_dim"), *usual):
         if settings.get(name) is not None:
             return settings.integer(name)
     hidden = settings.integer("hidden_size", "n_embd", "d_model")

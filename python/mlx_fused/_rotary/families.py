@@ -8,6 +8,7 @@ def _each(names: str, **defaults: Any) -> dict[str, dict[str, Any]]:
 
 
 _QWEN3_VL = {"mrope_section": [24, 20, 20], "mrope_interleaved": True, "head_dim": 128}
+_QWEN3_5 = {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 
 # By model_type, less any "_text". These are the defaults of the config classes in transformers.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -23,10 +24,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     **_each("gpt_oss", head_dim=64),
     **_each("qwen3 ernie4_5 seed_oss llama4", head_dim=128),
     **_each("qwen3_next", partial_rotary_factor=0.25, head_dim=256),
-    **_each("qwen2_vl qwen2_5_vl", mrope_section=[16, 24, 24]),
+    **_each("qwen2_vl qwen2_5_vl qwen2_5_omni paddleocr_vl", mrope_section=[16, 24, 24]),
     **_each("qwen3_vl qwen3_vl_moe", **_QWEN3_VL),
-    **_each("qwen3_5 qwen3_5_moe", mrope_interleaved=True, partial_rotary_factor=0.25),
-    **_each("qwen3_omni_moe cosmos3_edge", mrope_interleaved=True),
+    **_each("qwen3_5 qwen3_5_moe", **_QWEN3_5),
+    **_each(
+        "qwen3_omni_moe qwen4 qwen4_exp qwen4_moe cosmos3_edge hy_v4_vl", mrope_interleaved=True
+    ),
 }
 
 # rope_scaling applies to their full-attention layers alone.

@@ -43,7 +43,9 @@ _READERS: dict[str, Callable[[Any], Arguments]] = {
 
 
 def arguments_from_module(module: object) -> Arguments:
-    owner = next((cls for cls in type(module).__mro__ if "__call__" in vars(cls)), type(module))
+    # The subclass that accelerate gives a module computes the same.
+    stock = vars(type(module)).get("_stock_class", type(module))
+    owner = next((cls for cls in stock.__mro__ if "__call__" in vars(cls)), stock)
     known = owner.__module__.partition(".")[0] in ("mlx", "mlx_lm")
     if known and owner.__name__ == "DynamicNTKScalingRoPE":
         raise ValueError(f"[Rotary.from_module] {DYNAMIC_NTK}.")

@@ -67,6 +67,7 @@ def _layout(name: str, shape: Shape) -> tuple[Shape, View]:
     layouts: dict[str, tuple[Shape, View]] = {
         "padded": ((*outer, last + 16), lambda x: x[..., 8 : 8 + last]),
         "oddly padded": ((*outer, last + 1), lambda x: x[..., :last]),
+        "half padded": ((*outer, last + 4), lambda x: x[..., 4:]),
         "every other": ((*outer, last, 2), lambda x: x[..., 1]),
         "transposed": (shape[::-1], lambda x: x.T),
         "reversed": (shape, lambda x: x[(slice(None, None, -1),) * len(shape)]),
@@ -83,6 +84,7 @@ LAYOUTS = (
     "odd start",
     "padded",
     "oddly padded",
+    "half padded",
     "every other",
     "transposed",
     "reversed",

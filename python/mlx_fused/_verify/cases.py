@@ -179,7 +179,8 @@ def _append_kv() -> Named:
 
 def _rope() -> Named:
     yield "plain", RopeCall()
-    for shape in ((3, 4, 64), (2, 3, 2, 3, 64), (2,) * 8 + (64,), (2,) * 10 + (64,)):
+    shape: tuple[int, ...]
+    for shape in ((3, 4, 64), (2, 3, 2, 3, 64), (2,) * 8 + (64,), (2,) * 9 + (64,)):
         for view in ("contiguous", "outer transposed"):
             offsets = list(range(5, 5 + 100 * shape[0], 100))
             call = RopeCall(shape, view=view)

@@ -42,6 +42,9 @@ struct Library {
 namespace emulator {
 // A line of JSON for each dispatch.
 inline std::ostringstream log;
+
+// A very large buffer is used where it lies.
+inline bool is_copied(const mlx::core::array& x) { return x.buffer_size() <= 256 << 20; }
 }  // namespace emulator
 
 namespace mlx::core::metal {
@@ -82,9 +85,11 @@ class Device {
     }
     MTL::ComputePipelineState fresh = {library->origin, name, {}};
     for (const auto& [value, type, index] : constants) {
-      fresh.constants[index].assign(static_cast<const char*>(value), type == MTL::DataTypeBool ? 1 : 4);
+      fresh.constants[index].assign(
+          static_cast<const char*>(value), type == MTL::DataTypeBool ? 1 : 4);
     }
-    return &library->pipelines.try_emplace(hash_name.empty() ? name : hash_name, fresh).first->second;
+    return &library->pipelines.try_emplace(hash_name.empty() ? name : hash_name, fresh)
+                .first->second;
   }
 
  private:
@@ -128,9 +133,6 @@ class CommandEncoder {
   }
 
  private:
-  // A larger buffer is used where it lies, so that the pages that no kernel touches cost nothing.
-  static constexpr size_t kLargestCopy = 256 << 20;
-
   struct Copy {
     std::vector<char> bytes;
     bool written = false;
@@ -138,11 +140,12 @@ class CommandEncoder {
 
   void bind(const array& x, int index, bool written) {
     if (x.size() == 0 || index < 0 || index > 30) {
-      throw std::runtime_error("[emulator] An empty array, or an index outside 0 to 30, was bound.");
+      throw std::runtime_error(
+          "[emulator] An empty array, or an index outside 0 to 30, was bound.");
     }
     (written ? outputs_ : inputs_).push_back(index);
     char* original = const_cast<char*>(x.data<char>()) - x.offset();
-    if (x.data_size() * x.itemsize() > kLargestCopy) {
+    if (!emulator::is_copied(x)) {
       buffers_[index] = original + x.offset();
       return;
     }

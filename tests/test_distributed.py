@@ -1,0 +1,35 @@
+"""A model sharded over two processes. This file is also the program that each of them runs."""
+
+import socket
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+
+from architectures import build, decode
+from helpers import distance
+from mlx_fused import accelerate
+from toolchain import run
+
+
+def test_sharded_model_gives_the_logits_of_one_process(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = "from mlx._distributed_utils.launch import main; main()"
+    flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", port]
+    run(sys.executable, "-c", launch, *flags, sys.executable, __file__, tmp_path, timeout=120)
+    with mx.stream(mx.cpu):
+        expected = decode(build("qwen3"))[0]
+    for rank in range(2):
+        result = mx.load(str(tmp_path / f"{rank}.npz"))
+        assert result["launches"].item() == 2
+        assert distance(result["logits"], expected) < 1e-4 * mx.abs(expected).max().item()
+
+
+if __name__ == "__main__":
+    mx.set_default_device(mx.Device(mx.cpu))
+    group, model = mx.distributed.init(strict=True, backend="ring"), build("qwen3")
+    model.shard(group)
+    accelerate(model)
+    logits, launches = decode(model)
+    mx.savez(str(Path(sys.argv[1], str(group.rank()))), logits=logits, launches=mx.array(launches))

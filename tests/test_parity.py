@@ -1,0 +1,132 @@
+"""Agreement with MLX's own ops, and between the ways of running ours."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from helpers import call_arguments, distance, normal, same_bits
+from mlx_fused import Rotary, moe, rope, rope_pool_fused
+from mlx_fused._backends import CPU_VARIANTS, Variant
+from mlx_fused._extension import ext
+from mlx_fused._verify.calls import PoolCall
+from mlx_fused._verify.cases import FORMATS
+from mlx_fused._verify.oracle import Rotation
+
+
+def tolerance(dtype, position):
+    """mx.fast.rope rounds cos and sin to the dtype, and forms its angles in float32."""
+    return 16 * mx.finfo(dtype).eps + 2e-6 * position
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize("shape", [(2, 5, 64), (2, 3, 5, 64), (2, 2, 3, 1, 64)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dims": 64, "offset": 0},
+        {"dims": 32, "offset": 1000, "scale": 0.25},
+        {"dims": 64, "offset": mx.array([7, 900]), "base": 1e6},
+        {"dims": 16, "offset": mx.array(40), "base": None, "freqs": mx.arange(1, 9)},
+    ],
+    ids=["plain", "partial and scaled", "offsets", "freqs"],
+)
+def test_rope_replaces_mx_fast_rope(backend, dtype, traditional, shape, options):
+    x, options = normal(*shape, dtype=dtype), {"base": 1e4, "scale": 1.0} | options
+    ours, stock = (op(x, traditional=traditional, **options) for op in (rope, mx.fast.rope))
+    assert ours.dtype == stock.dtype
+    assert distance(ours, stock) < tolerance(dtype, 1005)
+
+
+def test_sglang_call_matches_mx_fast_rope_and_a_scatter(path, dtype):
+    arguments = call_arguments(7, 128, dtype=dtype)
+    sizes = {
+        "head_dim": 128,
+        "num_qo_heads": 4,
+        "num_kv_heads": 2,
+        "rope_base": arguments.pop("rope_base"),
+    }
+    q_rot, k_rot, k_pool, v_pool = rope_pool_fused(*arguments.values(), **sizes)
+
+    options = {"traditional": False, "base": 1e4, "scale": 1.0, "offset": arguments["positions"]}
+    for name, got in (("q", q_rot), ("k", k_rot)):
+        stock = mx.fast.rope(arguments[name][:, :, None], 128, **options)[:, :, 0]
+        assert distance(got, stock) < tolerance(dtype, 50)
+    for pool, rows in ((k_pool, k_rot), (v_pool, arguments["v"])):
+        expected = mx.zeros_like(pool)
+        expected[arguments["slots"]] = rows
+        assert same_bits(pool, expected)
+
+
+@pytest.mark.parametrize("norms", ["", "qk"])
+@pytest.mark.parametrize("size", [46, 72, 128])
+def test_bits_do_not_depend_on_the_path(backend, dtype, size, norms):
+    call = PoolCall(9, (7, 3), size, norms=norms)
+    expected = call(dtype)
+    for variant in (Variant(split=s, heads_per_thread=h) for s in (False, True) for h in (1, 2, 4)):
+        with variant.forced():
+            assert all(map(np.array_equal, call(dtype), expected))
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+def test_rotation_has_the_same_bits_on_every_back_end(backend, dtype, traditional):
+    if backend == "gpu" and mx.metal.is_available():
+        pytest.skip("Apple's GPUs are promised the error bound, but not the CPU's last bit")
+    call = PoolCall(9, size=72, rotation=Rotation(64, traditional=traditional, mscale=1.1))
+    got = call(dtype)
+    ext.set_backend(False, None, "")  # Takes the emulator out, if it is in.
+    for variant in CPU_VARIANTS:
+        with mx.stream(mx.cpu), variant.forced():
+            assert all(map(np.array_equal, call(dtype), got))
+
+
+def test_bits_do_not_depend_on_the_batch(backend, dtype):
+    tokens, gain = 700, normal(128, dtype=dtype)
+    whole = call_arguments(tokens, 128, dtype=dtype, q_norm=gain)
+    per_token = ("q", "k", "v", "positions", "slots")
+    experts, weights = normal(tokens, 3, 520, dtype=dtype), normal(tokens, 3)
+
+    def run(rows):
+        rotated = rope_pool_fused(**whole | {name: whole[name][rows] for name in per_token})[:2]
+        sums = moe.weighted_sum_rms_norm(
+            experts[rows], weights[rows], experts[rows, 0], experts[0, 0], 1e-6
+        )
+        return *rotated, *sums, moe.silu_mul(experts[rows, 0], experts[rows, 1])
+
+    together = run(slice(None))
+    for rows in (slice(0, 1), slice(333, 338), slice(699, 700)):
+        assert all(same_bits(a, b[rows]) for a, b in zip(run(rows), together, strict=True))
+
+
+def test_every_member_of_the_family_rotates_to_the_same_bits(backend, dtype):
+    x = normal(5, 3, 64, dtype=dtype)
+    alone = rope(x.swapaxes(0, 1)[None], 64, traditional=False, base=1e4, scale=1.0, offset=10**6)
+    assert same_bits(alone[0].swapaxes(0, 1), Rotary(64, base=1e4)(x, mx.arange(5) + 10**6))
+
+
+@pytest.mark.parametrize(("bits", "group_size"), FORMATS)
+def test_quantized_pools_are_what_mlx_makes_and_reads(backend, dtype, bits, group_size):
+    format = {"bits": bits, "group_size": group_size}
+    arguments = call_arguments(64, 128, dtype=dtype) | {"slots": mx.arange(64)}
+    for name in ("k_pool", "v_pool"):
+        arguments[name] = mx.quantize(mx.zeros((64, 2, 128), dtype), **format)
+    q, k, k_pool, v_pool = rope_pool_fused(**arguments)
+    assert all(map(same_bits, v_pool, mx.quantize(arguments["v"], **format, stream=mx.cpu)))
+    assert all(map(same_bits, k_pool, mx.quantize(k, **format, stream=mx.cpu)))
+
+    keys = mx.dequantize(*k_pool, **format)
+    assert distance(keys, k) < 8 / (2**bits - 1) + 0.05
+    scores = mx.quantized_matmul(q[:, 0], *(part[:, 0] for part in k_pool), **format)
+    exact = q[:, 0].astype(mx.float32) @ keys[:, 0].astype(mx.float32).T
+    assert distance(scores, exact) < 0.1 + 400 * mx.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("narrow", [mx.float16, mx.bfloat16], ids=["float16", "bfloat16"])
+def test_every_16_bit_value_is_widened_and_rounded_as_mlx_does(path, narrow):
+    x = mx.arange(1 << 16).astype(mx.uint16).view(narrow)[None]
+    for factor in (1.0, 1.00048828125, 1.00390625, 0.3, 7.7):
+        got = moe.weighted_sum(x, mx.array([factor]))
+        with mx.stream(mx.cpu):
+            exact = x[0].astype(mx.float32) * factor
+            subnormal = (mx.abs(exact) < 2.0**-126) | (mx.abs(x[0].astype(mx.float32)) < 2.0**-126)
+            agree = (got == exact.astype(narrow)) | (mx.isnan(got) & mx.isnan(exact))
+            assert (agree | subnormal).all()

@@ -1,0 +1,136 @@
+"""Random geometries and index arrays, against the oracle."""
+
+import mlx.core as mx
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import normal
+from mlx_fused import rope_pool_fused
+from mlx_fused._backends import Variant
+from mlx_fused._verify.arrays import DTYPES, LAYOUTS
+from mlx_fused._verify.calls import AppendCall, PoolCall, RopeCall
+from mlx_fused._verify.cases import FORMATS
+from mlx_fused._verify.moe_calls import SiluCall, SumCall
+from mlx_fused._verify.oracle import Rotation
+from mlx_fused._verify.rotated import Pools
+
+dtypes = st.sampled_from(list(DTYPES.values()))
+views = st.one_of(st.just("contiguous"), st.sampled_from(LAYOUTS))
+variants = st.builds(Variant, split=st.booleans(), heads_per_thread=st.sampled_from([0, 1, 2, 4]))
+int32s = st.integers(-(2**31), 2**31 - 1)
+int64s = st.integers(-(2**63), 2**63 - 1)
+
+
+def exactly(count, elements):
+    return st.lists(elements, min_size=count, max_size=count)
+
+
+@st.composite
+def rotations(draw, size):
+    # A coarse grain keeps the wide accesses in play.
+    grain = draw(st.sampled_from([1, 4, 8]))
+    dims = 2 * grain * draw(st.integers(0, size // (2 * grain)))
+    return Rotation(
+        dims,
+        base=draw(st.floats(1.5, 1e9)),
+        traditional=draw(st.booleans()),
+        scale=draw(st.sampled_from([1.0, -0.37])),
+        mscale=draw(st.sampled_from([1.0, 1.3])),
+        start=grain * draw(st.integers(0, (size - dims) // grain)),
+    )
+
+
+@st.composite
+def pool_calls(draw):
+    formats = [draw(st.none() | st.sampled_from(FORMATS)) for _ in "kv"]
+    size, v_size = (
+        draw(st.integers(1, 3)) * format[1]
+        if format
+        else draw(st.integers(1, 20)) * draw(st.sampled_from([1, 8]))
+        for format in formats
+    )
+    tokens = draw(st.integers(1, 12))
+    layout = draw(st.sampled_from(["flat", "NHD", "HND"]))
+    return PoolCall(
+        tokens,
+        (draw(st.integers(0, 9)), draw(st.integers(1, 5))),
+        size,
+        v_size,
+        draw(rotations(size)),
+        draw(exactly(tokens, int32s)),
+        draw(exactly(tokens, st.integers(-2, 22) | int64s)),
+        Pools(layout, draw(st.integers(1, 5)), draw(st.integers(1, 5)), draw(views), *formats),
+        draw(views),
+        mx.int64,
+        draw(views),
+        draw(st.sampled_from(["", "q", "k", "qk"])),
+    )
+
+
+@given(pool_calls(), dtypes, variants)
+def test_any_call_matches_the_oracle(backend, call, dtype, variant):
+    with variant.forced():
+        call(dtype)
+
+
+@given(st.data(), dtypes, st.booleans())
+def test_any_ragged_batch_stays_inside_its_slots(backend, data, dtype, rising):
+    sequences, columns = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 3))
+    starts = data.draw(
+        exactly(sequences + 1, st.integers(0, 14) if rising else st.integers(-3, 14) | int64s)
+    )
+    AppendCall(
+        data.draw(exactly(sequences, st.integers(-1, 12) | st.integers(-(2**62), 2**62))),
+        sorted(starts) if rising else starts,
+        12,
+        data.draw(st.none() | exactly(sequences, exactly(columns, st.integers(-1, 8) | int64s))),
+        Pools(data.draw(st.sampled_from(["NHD", "HND"])), 7, 4),
+        size=8,
+        index_dtype=mx.int64,
+        rising=rising,
+    )(dtype)
+
+
+@given(
+    exactly(8, st.floats(1, 2.0**100, width=32) | st.floats(-(2.0**40), -1, width=32)),
+    st.floats(-1, 1),
+    st.integers(-(2**31), 2**31 - 4),
+)
+def test_any_lazy_freqs_keep_the_error_bound(backend, freqs, scale, offset):
+    RopeCall((1, 2, 3, 16), Rotation(16, freqs=freqs, scale=scale), offset)(mx.float32)
+
+
+@given(
+    st.lists(st.integers(1, 4), max_size=3), st.integers(0, 10), st.integers(1, 300), views, dtypes
+)
+def test_any_epilogue_matches_the_oracle(backend, tokens, experts, width, view, dtype):
+    SumCall(tuple(tokens), experts, width, view)(dtype)
+    SiluCall((*tokens, width), view)(dtype)
+
+
+@st.composite
+def slices(draw, length, count):
+    step = draw(st.integers(1, (length - 1) // (count - 1)))
+    first = draw(st.integers(0, length - 1 - step * (count - 1)))
+    return slice(first, first + step * (count - 1) + 1, step), draw(st.sampled_from([1, -1]))
+
+
+@given(exactly(2, st.tuples(slices(9, 3), slices(5, 2), slices(9, 4))))
+def test_two_views_are_refused_exactly_when_they_share_an_element(views):
+    def view(x, axes):
+        return x[tuple(part for part, _ in axes)][
+            tuple(slice(None, None, sign) for _, sign in axes)
+        ]
+
+    numbers = np.arange(9 * 5 * 9).reshape(9, 5, 9)
+    shared = np.intersect1d(*(view(numbers, axes) for axes in views)).size > 0
+    both, x, index = mx.zeros(numbers.shape), normal(1, 2, 4), mx.array([0])
+    try:
+        mx.eval(
+            rope_pool_fused(x, x, x, index, index, *(view(both, a) for a in views), rope_base=2)
+        )
+        refused = False
+    except ValueError:
+        refused = True
+    assert refused == shared
