@@ -1,15 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 
-# The oldest macOS that MLX's wheels run on. Both have to be set before project().
+# Both have to be set before project(). MLX has no Intel slice, even where Python is universal.
 if(CMAKE_HOST_APPLE OR CMAKE_SYSTEM_NAME STREQUAL "Darwin")
-  if(NOT CMAKE_OSX_DEPLOYMENT_TARGET)
-    set(CMAKE_OSX_DEPLOYMENT_TARGET "$ENV{MACOSX_DEPLOYMENT_TARGET}")
-  endif()
-  if("${CMAKE_OSX_DEPLOYMENT_TARGET}" VERSION_LESS 14.0)
-    set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0)
-  endif()
-  set(CMAKE_OSX_DEPLOYMENT_TARGET "${CMAKE_OSX_DEPLOYMENT_TARGET}" CACHE STRING "" FORCE)
-  # MLX has no Intel slice, even where Python itself is universal.
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS to run on")
   set(CMAKE_OSX_ARCHITECTURES arm64 CACHE STRING "" FORCE)
 endif()
 

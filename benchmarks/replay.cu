@@ -30,6 +30,7 @@ std::vector<Noted> noted;
 class Recorder : public Backend {
  public:
   const char* name() const override { return real->name(); }
+  uint32_t cells() const override { return real->cells(); }
   std::string describe() override { return real->describe(); }
   void allocate(mx::array& out, mx::Stream stream) override { real->allocate(out, stream); }
   uintptr_t address(const mx::array& x) const override { return real->address(x); }

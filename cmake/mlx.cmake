@@ -38,6 +38,8 @@ if(APPLE)
 endif()
 
 # libmlx is never bundled. It is found beside the package, and Python has loaded it already.
+# Linking with the final rpath spares the install an edit that would break a Mac's code signature.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 if(APPLE)
   set(CMAKE_INSTALL_RPATH "@loader_path/../mlx/lib")
 else()

@@ -9,6 +9,19 @@ namespace mlx_fused {
 
 using Arrays = std::vector<mx::array>;
 
+// Links the outputs of one primitive. array::make_arrays does too, with about twice the copying,
+// which shows in a decoding step.
+inline Arrays as_siblings(Arrays outputs) {
+  for (size_t i = 0; outputs.size() > 1 && i < outputs.size(); ++i) {
+    Arrays others;
+    others.reserve(outputs.size() - 1);
+    others.insert(others.end(), outputs.begin(), outputs.begin() + i);
+    others.insert(others.end(), outputs.begin() + i + 1, outputs.end());
+    outputs[i].set_siblings(std::move(others), uint16_t(i));
+  }
+  return outputs;
+}
+
 // A primitive that evaluates in the same way on every back end: it plans, then launches.
 class FusedPrimitive : public mx::Primitive {
  public:

@@ -23,6 +23,10 @@ enum : uint32_t {
   kSimdWidth = 32,
   // Low enough for a Metal pipeline that uses every register.
   kMaxThreads = 256,
+  // With the norm or quantized pools, each head of each thread needs a cell of 40 bytes of
+  // threadgroup memory. Metal's shader validation doubles that, and Metal allows 32 KiB.
+  kCellsOnMetal = 256,
+  kCellsOnCuda = 512,
 };
 
 // How a thread may move a chunk: by elements, or by aligned, contiguous runs of 8 or 16 bytes.

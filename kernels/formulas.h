@@ -17,8 +17,8 @@ struct Affine {
   float inverse_scale;
 };
 
-// The grid that mx.quantize chooses: code 0 is the end of the range that is further from zero,
-// and the step is adjusted so that zero is on the grid.
+// The grid that mx.quantize chooses on the CPU: code 0 is the end of the range that is further from
+// zero, and the step is adjusted so that zero is on the grid.
 MF_FUNC Affine fit_affine(float lowest, float highest, uint32_t bits) {
   const float top = float((1u << bits) - 1);
   const bool from_lowest = -lowest > highest;

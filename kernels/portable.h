@@ -46,26 +46,29 @@ struct Scalar {
   static MF_FUNC F as_float(U x) { return as_type<float>(x); }
   static MF_FUNC U as_bits(F x) { return as_type<uint32_t>(x); }
   static MF_FUNC F fma(F a, F b, F c) { return metal::fma(a, b, c); }
-  static MF_FUNC F min(F a, F b) { return metal::fmin(a, b); }
-  static MF_FUNC F max(F a, F b) { return metal::fmax(a, b); }
-  static MF_FUNC F rint(F x) { return metal::rint(x); }
+  // Source that MLX compiles at run time gets the fast functions by default, which disregard NaN.
+  static MF_FUNC F min(F a, F b) { return metal::precise::fmin(a, b); }
+  static MF_FUNC F max(F a, F b) { return metal::precise::fmax(a, b); }
+  static MF_FUNC F rint(F x) { return metal::precise::rint(x); }
   static MF_FUNC F rsqrt(F x) { return metal::precise::rsqrt(x); }
   static MF_FUNC U multiply_high(U a, U b) { return metal::mulhi(a, b); }
 #else
 #if defined(__CUDACC__)
   static MF_FUNC F as_float(U x) { return __uint_as_float(x); }
   static MF_FUNC U as_bits(F x) { return __float_as_uint(x); }
+  static MF_FUNC F min(F a, F b) { return fminf(a, b); }
+  static MF_FUNC F max(F a, F b) { return fmaxf(a, b); }
   static MF_FUNC F rsqrt(F x) { return rsqrtf(x); }
   static MF_FUNC U multiply_high(U a, U b) { return __umulhi(a, b); }
 #else
   static MF_FUNC F as_float(U x) { return __builtin_bit_cast(F, x); }
   static MF_FUNC U as_bits(F x) { return __builtin_bit_cast(U, x); }
+  static MF_FUNC F min(F a, F b) { return a < b ? a : b; }
+  static MF_FUNC F max(F a, F b) { return a > b ? a : b; }
   static MF_FUNC F rsqrt(F x) { return 1.0f / sqrtf(x); }
   static MF_FUNC U multiply_high(U a, U b) { return U(uint64_t(a) * b >> 32); }
 #endif
   static MF_FUNC F fma(F a, F b, F c) { return fmaf(a, b, c); }
-  static MF_FUNC F min(F a, F b) { return fminf(a, b); }
-  static MF_FUNC F max(F a, F b) { return fmaxf(a, b); }
   static MF_FUNC F rint(F x) { return rintf(x); }
 #endif
   static MF_FUNC F nan() { return as_float(0x7fc00000u); }

@@ -67,8 +67,6 @@ enum : uint32_t { kOffsetsOperand = kParts };
 enum : uint32_t {
   // Each head costs a thread eight registers.
   kMaxHeadsPerThread = 4,
-  // With the norm or quantized pools, each head of each thread needs threadgroup memory too.
-  kMaxSharedHeads = 512,
   // Tables of turns and axes go on for this many pairs, so that a lane need not stop at the last.
   kPairPadding = 8,
 };

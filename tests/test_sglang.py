@@ -107,7 +107,8 @@ from architectures import build
 from helpers import distance, normal, primitives
 
 attention = build("llama").layers[0].self_attn
-kernels = aot.MLX_AOT_KERNEL_REGISTRY.build_kernel_set(sample_attn=attention, n_kv_heads=2, head_dim=32)
+registry = aot.MLX_AOT_KERNEL_REGISTRY
+kernels = registry.build_kernel_set(sample_attn=attention, n_kv_heads=2, head_dim=32)
 pool = SimpleNamespace(k_buffer=[mx.zeros((8, 2, 32))], v_buffer=[mx.zeros((8, 2, 32))])
 positions, slots = mx.array([5, 40, 7]), mx.array([6, 0, 3])
 q, k, v = (normal(3, heads, 1, 32, seed=seed) for seed, heads in enumerate((4, 2, 2)))

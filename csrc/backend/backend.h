@@ -47,8 +47,8 @@ class Backend {
   // Where the kernels came from, for a report. Loads them, and throws if that fails.
   virtual std::string describe() = 0;
 
-  // Whether launches run the GPU bodies.
-  virtual bool has_grid() const { return true; }
+  // The cells of threadgroup memory that its RoPE kernels declare. Zero if it has no threadgroups.
+  virtual uint32_t cells() const { return 0; }
 
   virtual void allocate(mx::array& out, mx::Stream) {
     out.set_data(mx::allocator::malloc(out.nbytes()));

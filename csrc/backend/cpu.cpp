@@ -41,8 +41,6 @@ class CpuBackend : public Backend {
         std::to_string(max_threads()) + " threads";
   }
 
-  bool has_grid() const override { return false; }
-
   void allocate(mx::array& out, mx::Stream stream) override {
     Backend::allocate(out, stream);
     if (out.size() > 0) {

@@ -29,6 +29,7 @@ class CudaBackend : public Backend {
   }
 
   const char* name() const override { return "cuda"; }
+  uint32_t cells() const override { return kCellsOnCuda; }
 
   std::string describe() override {
     function_of(find_cuda_kernel(Kernel::locate_tokens, Format::float32, {}));

@@ -33,6 +33,7 @@ class MetalBackend : public Backend {
   explicit MetalBackend(const char* shaders) : path_(shaders) {}
 
   const char* name() const override { return "metal"; }
+  uint32_t cells() const override { return kCellsOnMetal; }
 
   std::string describe() override {
     library();

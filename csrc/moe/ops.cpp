@@ -96,9 +96,12 @@ class WeightedSum : public Differentiable {
  public:
   static Arrays apply(Arrays inputs, float eps, mx::Stream stream) {
     auto primitive = std::make_shared<WeightedSum>(stream, eps);
-    std::vector<mx::Shape> shapes = primitive->output_shapes(inputs);
-    const std::vector<mx::Dtype> dtypes(shapes.size(), inputs[kExperts].dtype());
-    return mx::array::make_arrays(std::move(shapes), dtypes, primitive, inputs);
+    Arrays outputs;
+    outputs.reserve(2);
+    for (mx::Shape& shape : primitive->output_shapes(inputs)) {
+      outputs.emplace_back(std::move(shape), inputs[kExperts].dtype(), primitive, inputs);
+    }
+    return as_siblings(std::move(outputs));
   }
 
   WeightedSum(mx::Stream stream, float eps) : Differentiable(stream), eps_(eps) {}

@@ -121,8 +121,7 @@ void plan_data(
 
 bool shares_heads(const Part& part) { return part.norm.type != kNoWeights || part.bits != 0; }
 
-uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t threads) {
-  const uint32_t most = std::min<uint32_t>(kMaxHeadsPerThread, kMaxSharedHeads / threads);
+uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t most) {
   if (const uint32_t forced = tuning().heads_per_thread) {
     return std::bit_floor(std::min(forced, most));
   }
@@ -131,7 +130,7 @@ uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t threads) {
 
 // Nothing here but the split into bundles depends on the number of tokens, and no sum crosses a
 // bundle's heads, so a token's bits do not depend on its batch.
-void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width) {
+void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, uint32_t cells) {
   uint64_t lanes_per_token = 0;
   uint32_t lanes[kParts];
   plan.threads = kThreads;
@@ -146,7 +145,11 @@ void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width) {
       plan.threads = kMaxThreads;
     }
   }
-  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, plan.threads);
+  uint32_t most = kMaxHeadsPerThread;
+  if (plan.options.norm || plan.options.quantize) {
+    most = std::min(most, cells / plan.threads);
+  }
+  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, most);
   plan.options.heads_per_thread = heads;
 
   uint32_t next = 0;
@@ -236,8 +239,8 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
     }
   }
   options.access = alignment.access();
-  if (backend.has_grid()) {
-    plan_grid(plan, tokens, width_of(lead));
+  if (const uint32_t cells = backend.cells()) {
+    plan_grid(plan, tokens, width_of(lead), cells);
   }
   return plan;
 }

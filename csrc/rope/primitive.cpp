@@ -87,19 +87,16 @@ Arrays RopePrimitive::apply(const RopeCall& call, const RopeArrays& arrays, mx::
   }
 
   auto primitive = std::make_shared<RopePrimitive>(stream, call, present);
-  if (!arrays[kKPool]) {
-    return {mx::array(arrays[kQ]->shape(), arrays[kQ]->dtype(), primitive, std::move(inputs))};
-  }
+  Arrays outputs;
   const auto sources = primitive->output_sources();
-  std::vector<mx::Shape> shapes;
-  std::vector<mx::Dtype> dtypes;
-  shapes.reserve(sources.size());
-  dtypes.reserve(sources.size());
+  outputs.reserve(sources.size());
   for (RopeBuffer source : sources) {
-    shapes.push_back(arrays[source]->shape());
-    dtypes.push_back(arrays[source]->dtype());
+    const mx::array& like = *arrays[source];
+    const bool last = outputs.size() + 1 == sources.size();
+    outputs.emplace_back(
+        like.shape(), like.dtype(), primitive, last ? std::move(inputs) : Arrays(inputs));
   }
-  return mx::array::make_arrays(std::move(shapes), dtypes, primitive, inputs);
+  return as_siblings(std::move(outputs));
 }
 
 void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) {

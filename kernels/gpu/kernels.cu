@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rope(
     const __grid_constant__ RopeArgs args,
     Options options,
     Kernel kernel) {
-  __shared__ float notes[kExtras != Extras::none ? kNotesSize : 1];
-  __shared__ uint4 rows[kExtras == Extras::all ? kRowsSize : 1];
+  __shared__ float notes[kExtras != Extras::none ? 2 * kCellsOnCuda : 1];
+  __shared__ uint4 rows[kExtras == Extras::all ? 2 * kCellsOnCuda : 1];
   options.norm = options.norm && kExtras != Extras::none;
   options.quantize = options.quantize && kExtras == Extras::all;
   options.access = kHeads ? kWhole : options.access == kByElement ? kByElement : kByHalf;

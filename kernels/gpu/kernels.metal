@@ -42,8 +42,8 @@ template <typename T, typename Bits, uint kPart>
     const constant RopeArgs& args [[buffer(kRopeBuffers)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_position_in_threadgroup]]) {
-  threadgroup float notes[kNotesSize];
-  threadgroup uint4 rows[kRowsSize];
+  threadgroup float notes[2 * kCellsOnMetal];
+  threadgroup uint4 rows[2 * kCellsOnMetal];
   const RopeBuffers<T> buffers = {{positions, slots, block_table},
                                   angles,
                                   q,

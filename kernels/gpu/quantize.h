@@ -11,8 +11,8 @@ namespace mlx_fused {
 // Notes the lowest and the highest value of two chunks.
 template <typename T>
 MF_FUNC void note_range(const MF_SHARED uint4* chunks, MF_SHARED float* range) {
-  float lowest = Scalar::nan();
-  float highest = Scalar::nan();
+  float lowest = Scalar::as_float(0x7f800000u);  // Infinity.
+  float highest = -lowest;
   MF_UNROLL
   for (uint32_t c = 0; c < 2; ++c) {
     const Values<T> x = unpack<T>(as_chunk(chunks[c]));

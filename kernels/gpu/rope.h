@@ -6,10 +6,6 @@
 
 namespace mlx_fused {
 
-// Threadgroup memory, for the norm and for quantized pools. Each head of each thread has a cell:
-// two floats of `notes` (its sum of squares, and later its range) and two chunks of `rows`.
-enum : uint32_t { kNotesSize = 2 * kMaxSharedHeads, kRowsSize = 2 * kMaxSharedHeads };
-
 // The fused path gives the first threadgroups to Q, the next to K and the last to V.
 MF_FUNC uint32_t part_of(const MF_CONSTANT RopeArgs& a, uint32_t group) {
   return uint32_t(group >= a.parts[kPartK].first_threadgroup) +
@@ -18,6 +14,7 @@ MF_FUNC uint32_t part_of(const MF_CONSTANT RopeArgs& a, uint32_t group) {
 
 // Thread `tid` of threadgroup `group`, counted from the first threadgroup of the whole call.
 // A threadgroup works on one part, so branches on `part` are uniform and may hold barriers.
+// A cell is two floats of `notes` (a sum of squares, and later a range) and two chunks of `rows`.
 template <typename T>
 MF_FUNC void rope_thread(
     const MF_THREAD RopeBuffers<T>& b,

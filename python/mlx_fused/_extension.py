@@ -10,6 +10,9 @@ REBUILD = (
     "pip install --force-reinstall --no-deps --no-cache-dir ."
 )
 
+# As in pyproject.toml.
+_NANOBIND_OF_MLX = "3.1.0"
+
 try:
     from ._build import MLX_VERSION, NANOBIND_VERSION
 except ImportError as error:
@@ -50,7 +53,8 @@ except ImportError as error:
 if not ext.shares_mlx_types:
     raise ImportError(
         f"mlx-fused was built with nanobind {NANOBIND_VERSION}, which cannot exchange arrays with "
-        f"the nanobind or the C++ library in this build of MLX {INSTALLED_MLX}. To mend it, "
+        f"this build of MLX {INSTALLED_MLX}; the published one needs nanobind {_NANOBIND_OF_MLX}. "
+        "To mend it, "
         f"{_INSTALL_MLX}, with --force-reinstall; then {REBUILD}"
     )
 

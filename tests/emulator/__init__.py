@@ -53,12 +53,14 @@ def _build(folder, final, sanitize):
 class Emulator:
     """Builds the emulator from the source tree, or finds it built."""
 
-    def __init__(self, sanitize=False):
+    @staticmethod
+    def build(sanitize=False):
         digest = source_digest("kernels", "csrc/backend", "cmake", "tests/emulator")
-        self.folder = cached_folder(
-            f"emulator-{'sanitized-' * sanitize}{digest}",
-            lambda folder, final: _build(folder, final, sanitize),
-        )
+        name = f"emulator-{'sanitized-' * sanitize}{digest}"
+        return cached_folder(name, lambda folder, final: _build(folder, final, sanitize))
+
+    def __init__(self, sanitize=False):
+        self.folder = self.build(sanitize)
         self.library = str(self.folder / "emulator.so")
         self.backend = self.load()
         self._take_log = ctypes.CDLL(self.library).emulator_take_log
@@ -77,11 +79,12 @@ class Emulator:
     def installed(self, backend=None):
         """CPU streams run on the emulated Metal back end inside the block."""
         self.dispatches()
+        previous = ext.backend_for(False)
         ext.set_backend(False, backend or self.backend, "")
         try:
             yield
         finally:
-            ext.set_backend(False, None, "")
+            ext.set_backend(False, previous, "")
 
     def dispatches(self):
         """What has been dispatched since the last call."""

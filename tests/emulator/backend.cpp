@@ -16,6 +16,7 @@ class EmulatedMetal : public Backend {
   explicit EmulatedMetal(const char* shaders) : metal_(create_metal_backend(shaders)) {}
 
   const char* name() const override { return "emulated metal"; }
+  uint32_t cells() const override { return metal_->cells(); }
   std::string describe() override { return metal_->describe(); }
   void register_library(const std::string& path) override { metal_->register_library(path); }
 

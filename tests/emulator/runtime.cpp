@@ -14,7 +14,8 @@ namespace {
 
 constexpr size_t kSimdWidth = 32;
 constexpr size_t kMaxThreads = 1024;
-constexpr size_t kMaxThreadgroupBytes = 32 << 10;
+// Half of what Metal has, since its shader validation doubles what a kernel declares.
+constexpr size_t kMaxThreadgroupBytes = 16 << 10;
 constexpr size_t kStackBytes = 128 << 10;
 
 enum class State { unstarted, at_simd_sum, at_barrier, done };
@@ -129,7 +130,7 @@ void run_threadgroup() {
   for (const auto& [id, memory] : threadgroup_memory) {
     bytes += memory.size();
   }
-  require(bytes <= kMaxThreadgroupBytes, "More than 32 KiB of threadgroup memory.");
+  require(bytes <= kMaxThreadgroupBytes, "More than 16 KiB of threadgroup memory.");
 }
 
 }  // namespace

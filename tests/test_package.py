@@ -1,0 +1,185 @@
+"""Importing the package, its public names, its stubs and its command."""
+
+import ast
+import json
+import re
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlx_fused
+from mlx_fused import _build, _ops
+from mlx_fused._bench import report
+from mlx_fused._cli import main
+from mlx_fused._extension import ext
+from toolchain import ROOT, python, run
+
+PACKAGE = Path(mlx_fused.__file__).parent
+
+
+def import_error(setup):
+    code = f"import sys\n{setup}\ntry:\n import mlx_fused\nexcept ImportError as e:\n print(e)"
+    return python(code)
+
+
+def test_another_mlx_is_refused_before_the_extension_loads():
+    message = import_error(
+        "import mlx.core as mx; mx.__version__ = '0.31.0'; sys.modules['mlx_fused._ext'] = 0"
+    )
+    assert f"built against MLX {_build.MLX_VERSION}, but MLX 0.31.0 is installed" in message
+    assert re.search(rf"pip install 'mlx\S*=={_build.MLX_VERSION}'", message)
+
+
+def test_mlx_without_a_back_end_is_explained():
+    message = import_error("sys.modules['mlx.core'] = None")
+    assert "with a back end, but MLX did not load" in message
+    assert "pip install 'mlx" in message
+
+
+def test_another_nanobind_is_explained():
+    stand_in = "types.SimpleNamespace(shares_mlx_types=False)"
+    message = import_error(f"import types; sys.modules['mlx_fused._ext'] = {stand_in}")
+    pinned = re.search(r"nanobind==([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
+    assert f"built with nanobind {_build.NANOBIND_VERSION}" in message
+    assert f"needs nanobind {pinned}" in message
+    assert "pip install --force-reinstall" in message
+
+
+def test_extension_that_does_not_load_is_explained():
+    assert "did not load" in import_error("sys.modules['mlx_fused._ext'] = None")
+
+
+def test_gpu_without_a_back_end_fails_at_the_call_and_leaves_the_cpu_working():
+    if mx.is_available(mx.Device(mx.gpu)):
+        pytest.skip("this needs an MLX without a GPU, beside which no GPU back end can load")
+    code = """
+import mlx.core as mx
+mx.cuda.is_available = lambda: True
+from mlx_fused import _extension, moe
+print(moe.silu_mul(mx.zeros(1), mx.ones(1)).item())
+try:
+    _extension.ext.backend_for(True)
+except RuntimeError as error:
+    print(error)
+"""
+    assert re.fullmatch(
+        r"0.0\n.*no back end for this GPU: .* pip install --force.*\n", python(code)
+    )
+
+
+def test_import_loads_neither_numpy_nor_mlx_lm():
+    assert (
+        python("import mlx_fused, sys; print({'numpy', 'mlx_lm'} & set(sys.modules))") == "set()\n"
+    )
+
+
+def test_only_the_interface_is_public():
+    def public(module):
+        return {name for name in vars(module) if not name.startswith("_")} - {"mx"}
+
+    interface = "Rotary accelerate append_kv locate_tokens moe register_library restore rope"
+    assert public(mlx_fused) == {*interface.split(), "rope_pool_fused", "sglang"}
+    assert public(mlx_fused.moe) == {"silu_mul", "weighted_sum", "weighted_sum_rms_norm"}
+    assert public(mlx_fused.sglang) == {"install"}
+    assert public(mlx_fused.Rotary) == {"from_config", "from_module", "from_tables"}
+
+
+def test_package_is_typed_and_bundles_no_libmlx():
+    names = {path.name for path in PACKAGE.iterdir()}
+    assert {"py.typed", "_ext.pyi"} <= names
+    assert not names & {"libmlx.so", "libmlx.dylib"}
+
+
+def test_stubs_match_the_extension():
+    tree = ast.parse((PACKAGE / "_ext.pyi").read_text())
+
+    def declared(body):
+        """The number of parameters of each function, and None for anything else."""
+        return {
+            getattr(node, "name", None) or node.target.id: (
+                len(node.args.posonlyargs) + len(node.args.args)
+                if isinstance(node, ast.FunctionDef) and not node.decorator_list
+                else None
+            )
+            for node in body
+            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)
+        }
+
+    def actual(owner):
+        def parameters(member):
+            signatures = getattr(member, "__nb_signature__", None)
+            return signatures and len(re.findall(r"\b(?:self|arg\d*)\b", signatures[0][0]))
+
+        return {n: parameters(m) for n, m in vars(owner).items() if not n.startswith("_")}
+
+    backend = next(node for node in tree.body if getattr(node, "name", "") == "Backend")
+    assert declared(tree.body) == actual(ext)
+    assert declared(backend.body) == actual(ext.Backend)
+
+
+def test_info_names_the_back_end_and_the_instruction_set():
+    output = run(sys.executable, "-m", "mlx_fused", "info")
+    expected = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else "cpu"
+    assert re.search(rf"^back end: +{expected}$", output, re.MULTILINE)
+    assert ext.instruction_sets()[0] in output
+    assert mx.__version__ in output
+
+
+def test_info_reports_a_missing_metallib_and_fails(emulated, capsys, tmp_path):
+    with emulated.installed(emulated.load(tmp_path / "gone.metallib")):
+        assert main(["info", "--cpu"]) == 1
+    assert re.search("fault: .*gone.metallib: the file is missing", capsys.readouterr().out)
+
+
+def test_selftest_passes(device, capsys):
+    assert main(["selftest"]) == 0
+    assert re.search(r"\n\d{3,} passed, 0 failed", capsys.readouterr().out)
+
+
+def test_selftest_reports_a_wrong_kernel_and_fails(monkeypatch, capsys):
+    right = _ops.rope
+    monkeypatch.setattr(_ops, "rope", lambda *a, scale, **k: right(*a, scale=scale * 1.0001, **k))
+    assert main(["selftest"]) == 1
+    assert re.search(r"FAILED rope, plain, float32, .*elements wrong", capsys.readouterr().out)
+
+
+def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
+    assert main(["bench", "--tokens", "2", *files]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [result["op"] for result in results] == list(report.CONTESTS)
+    assert all(r["speedup"] == min(r["stock"].values()) / r["fused"] for r in results)
+    assert capsys.readouterr().out.count("x  ") == len(results)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "op", ["rope_pool_fused", "norm", "rope_transposed", "weighted_sum_rms_norm"]
+)
+def test_bench_baselines_compute_what_the_op_does(op):
+    def result(pick):
+        mx.random.seed(0)
+        outputs = pick(report.CONTESTS[op](2))()
+        return (outputs if isinstance(outputs, mx.array) else outputs[0]).astype(mx.float32)
+
+    fused = result(lambda contest: contest.fused)
+    for name in report.CONTESTS[op](2).stock:
+        stock = result(lambda contest, name=name: contest.stock[name])
+        assert mx.linalg.norm(stock - fused) < 0.1 * mx.linalg.norm(fused)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["bench", "--tokens", "0"],
+        ["bench", "--json", "no/such/folder.json"],
+        ["bench", "--plot", "a.txt"],
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "error:" in capsys.readouterr().err
