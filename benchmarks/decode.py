@@ -75,17 +75,23 @@ LOOPS = {
 
 
 def compare(model: Any, loop: Callable[[Any], float], rounds: int) -> str:
+    restore(model)
+    try:
+        loop(model)
+    except RuntimeError as error:
+        return f"stock MLX cannot run this: {error}"[:80]
     rates: dict[Any, list[float]] = {restore: [], accelerate: []}
     peaks = {}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for prepare, own in rates.items():
             prepare(model)
             mx.synchronize()
             mx.reset_peak_memory()
             own.append(loop(model))
             peaks[prepare] = mx.get_peak_memory()
-    stock, fused = (statistics.median(own[1:]) for own in rates.values())
-    return f"{stock:>9.0f}{fused:>9.0f}{fused / stock:>9.2f}x{peaks[accelerate] / peaks[restore]:>12.3f}x"
+    stock, fused = (statistics.median(own) for own in rates.values())
+    memory = peaks[accelerate] / peaks[restore]
+    return f"{stock:>9.0f}{fused:>9.0f}{fused / stock:>9.2f}x{memory:>12.3f}x"
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """Runs a test on each back end that this machine has, or can emulate."""
 
+import os
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -10,6 +12,9 @@ from emulator import Emulator
 from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant
 from mlx_fused._verify.arrays import DTYPES
 from toolchain import LLVM, require
+
+# Otherwise MLX rounds the inputs of float32 matrix products to 10 bits on some GPUs.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 settings.register_profile(
     "seeded",
@@ -72,6 +77,13 @@ def emulated(request):
     """The emulator, installed."""
     with running_on("emulator", request):
         yield request.getfixturevalue("emulator")
+
+
+@pytest.fixture
+def quantized_matmul(monkeypatch):
+    """MLX's CUDA build lacks this op for most shapes, so there it reads the pools from the CPU."""
+    if mx.cuda.is_available():
+        monkeypatch.setattr(mx, "quantized_matmul", partial(mx.quantized_matmul, stream=mx.cpu))
 
 
 @pytest.fixture(params=DTYPES.values(), ids=DTYPES.keys())

@@ -94,6 +94,7 @@ def test_step_has_no_stock_rope_cache_update_or_head_norm(backend, name):
 
 @pytest.mark.parametrize("kind", CACHES)
 @pytest.mark.parametrize("lazy", [False, True], ids=["stepwise", "one graph"])
+@pytest.mark.usefixtures("quantized_matmul")
 def test_each_cache_is_fused_and_keeps_its_class_and_state(device, models, kind, lazy):
     batch, results = CACHES[kind][0], []
     for model in models:

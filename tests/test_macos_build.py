@@ -7,6 +7,7 @@ import shlex
 import shutil
 import struct
 import sys
+import sysconfig
 
 import mlx.core as mx
 import pytest
@@ -29,6 +30,7 @@ class Mac:
         wheel, tag = f"mlx-metal=={mx.__version__}", "macosx_14_0_arm64"
         self.mlx = unpacked_wheels(wheel.replace("==", "-"), wheel, platform_tag=tag) / "mlx"
         (folder / "bin").mkdir()
+        self.tool("sw_vers", "sh", "-c", "echo 15.0")
         self.compiler = self.tool(
             "c++", sys.executable, ROOT / "tests/cross/macos_compiler.py", self.zig
         )
@@ -57,6 +59,7 @@ class Mac:
             "CMAKE_CXX_FLAGS_RELEASE": "-O1",
             "CMAKE_COMPILE_WARNING_AS_ERROR": "ON",
             "Python_EXECUTABLE": sys.executable,
+            "Python_INCLUDE_DIR": sysconfig.get_path("include"),
             "MLX_ROOT": self.mlx,
             "MLX_FUSED_METALLIB": metallib,
         }

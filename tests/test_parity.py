@@ -104,6 +104,7 @@ def test_every_member_of_the_family_rotates_to_the_same_bits(backend, dtype):
 
 
 @pytest.mark.parametrize(("bits", "group_size"), FORMATS)
+@pytest.mark.usefixtures("quantized_matmul")
 def test_quantized_pools_are_what_mlx_makes_and_reads(backend, dtype, bits, group_size):
     format = {"bits": bits, "group_size": group_size}
     arguments = call_arguments(64, 128, dtype=dtype) | {"slots": mx.arange(64)}

@@ -141,10 +141,9 @@ def test_validate_is_refused_inside_a_transform():
 def test_rope_has_the_derivatives_of_mx_fast_rope(backend, traditional, dims, lazy_freqs):
     freqs = mx.arange(1, dims // 2 + 1) * 1.5 if lazy_freqs else None
     options = {"traditional": traditional, "base": None if lazy_freqs else 1e4, "freqs": freqs}
-    ours, stock = (
-        partial(op, dims=dims, scale=0.5, offset=mx.array([3, -9]), **options)
-        for op in (rope, mx.fast.rope)
-    )
+    options |= {"dims": dims, "scale": 0.5, "offset": mx.array([3, -9])}
+    # On CUDA, mx.fast.rope gets negative positions wrong.
+    ours, stock = partial(rope, **options), partial(mx.fast.rope, **options, stream=mx.cpu)
     x, direction = normal(2, 3, 4, 16), normal(2, 3, 4, 16, seed=1)
 
     def second_order(op):

@@ -12,6 +12,12 @@ namespace mlx_fused {
 
 namespace nb = nanobind;
 
+// Null if `value` is anything else.
+inline const mx::array* as_array(nb::handle value) {
+  const mx::array* x = nullptr;
+  return nb::try_cast(value, x, /* convert = */ false) ? x : nullptr;
+}
+
 // Results point into the Python objects, which the caller of a binding keeps alive.
 class Arguments {
  public:
@@ -125,11 +131,6 @@ class Arguments {
   }
 
  private:
-  static const mx::array* as_array(nb::handle value) {
-    const mx::array* x = nullptr;
-    return nb::try_cast(value, x, /* convert = */ false) ? x : nullptr;
-  }
-
   static bool is_array_like(nb::handle value) { return nb::hasattr(value, "__dlpack__"); }
 
   [[noreturn]] void wrong_type(const char* name, const char* expected, nb::handle value) const {

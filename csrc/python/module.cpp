@@ -6,6 +6,7 @@
 
 #include "csrc/backend/backend.h"
 #include "csrc/backend/cpu.h"
+#include "csrc/rope/lineage.h"
 
 namespace nb = nanobind;
 using namespace mlx_fused;
@@ -72,6 +73,8 @@ NB_MODULE(_ext, module) {
   if (shares_types) {
     define_ops(module);
     define_backends(module);
-    define_graph(module);
+    define_hooks(module);
+    define_cache_update(module);
+    module.def("is_tracing", is_tracing);
   }
 }

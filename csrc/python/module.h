@@ -4,7 +4,8 @@
 
 namespace mlx_fused {
 
-void define_graph(nanobind::module_& module);
+void define_cache_update(nanobind::module_& module);
+void define_hooks(nanobind::module_& module);
 void define_ops(nanobind::module_& module);
 
 }  // namespace mlx_fused

@@ -1,20 +1,6 @@
 #include "csrc/rope/call.h"
 
-#include <cstring>
-#include <tuple>
-
 namespace mlx_fused {
-
-bool RopeCall::operator==(const RopeCall& other) const {
-  const auto fields = [](const RopeCall& call) {
-    const Rotation& r = call.rotation;
-    return std::tie(
-        call.op, call.whole_head, call.heads_first, call.norm_eps, call.first_position,
-        call.first_index, r.dims, r.start, r.traditional, r.source, r.axes);
-  };
-  return fields(*this) == fields(other) &&
-      std::memcmp(&rotation.args, &other.rotation.args, sizeof(RotationArgs)) == 0;
-}
 
 const char* RopeCall::name() const {
   constexpr const char* kNames[] = {"rope_pool_fused", "Rotary", "rope", "append_kv", "accelerate"};

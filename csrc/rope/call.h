@@ -21,7 +21,7 @@ struct RopeCall {
   int64_t first_position = 0;
   int first_index = 0;
 
-  bool operator==(const RopeCall& other) const;
+  bool operator==(const RopeCall&) const = default;
 
   Locator locator() const {
     return op == RopeOp::append_kv                       ? kRagged

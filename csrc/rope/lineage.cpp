@@ -1,19 +1,11 @@
 #include "csrc/rope/lineage.h"
 
 #include <algorithm>
-#include <string_view>
 
 #include "csrc/rope/primitive.h"
 
 namespace mlx_fused {
 namespace {
-
-// MLX exports few of its primitives' types, so they are recognised by name.
-bool is_named(const mx::array& x, std::string_view name) { return name == x.primitive().name(); }
-
-bool is_pending(const mx::array& x) {
-  return x.has_primitive() && x.status() == mx::array::unscheduled;
-}
 
 // The input whose buffer `x` may take over, or null if it has a new one.
 const mx::array* source_of(const mx::array& x) {

@@ -1,9 +1,20 @@
 // Follows a pool back through the graph, along the arrays that share its buffer.
 #pragma once
 
+#include <string_view>
+
 #include "csrc/primitive.h"
 
 namespace mlx_fused {
+
+inline bool is_pending(const mx::array& x) {
+  return x.has_primitive() && x.status() == mx::array::unscheduled;
+}
+
+// MLX exports few of its primitives' types, so they are recognised by name.
+inline bool is_named(const mx::array& x, std::string_view name) {
+  return name == x.primitive().name();
+}
 
 // Whether this thread is inside mx.compile, mx.grad, mx.vmap or another transform.
 bool is_tracing();

@@ -42,6 +42,12 @@ struct Builder {
   RopeArrays arrays = {};
 };
 
+const Rotary& no_rotation() {
+  // Never destroyed: MLX's allocator may go first.
+  static const Rotary& none = *new Rotary(rotary_from_freqs({}, {}, 0, false, 1.0, 1.0));
+  return none;
+}
+
 double checked_base(const char* op, const char* name, double base) {
   if (!(base > 0) || !std::isnormal(base)) {
     refuse(op, name, " must be positive and finite, but got ", base);
@@ -153,13 +159,26 @@ mx::array rope(
 
 Arrays append_kv(
     const Update& update, const Batch& batch, const Rotary* rotary, mx::Stream stream) {
-  const Rotary rotation = rotary ? *rotary : rotary_from_base(0, 1.0, false, 1.0);
-  Builder builder(RopeOp::append_kv, rotation);
+  Builder builder(RopeOp::append_kv, rotary ? *rotary : no_rotation());
   builder.arrays[kPositions] = &batch.seqlens;
   builder.arrays[kSlots] = &batch.cu_seqlens;
   builder.arrays[kBlockTable] = batch.block_table;
   builder.add(update);
   return builder.apply(stream);
+}
+
+mx::array normalize_heads(const mx::array& x, const mx::array& weight, double eps) {
+  Builder builder(RopeOp::rope, no_rotation());
+  builder.arrays[kQ] = &x;
+  builder.add(Norms{&weight, nullptr, eps});
+  return builder.apply(mx::to_stream({}))[0];
+}
+
+mx::array rotate_heads(const mx::array& x, const Rotary& rotary, Offset offset) {
+  Builder builder(RopeOp::rope, rotary);
+  builder.arrays[kQ] = &x;
+  builder.add(offset);
+  return builder.apply(mx::to_stream({}))[0];
 }
 
 Arrays rope_cache(

@@ -81,6 +81,10 @@ Arrays append_kv(const Update& update, const Batch& batch, const Rotary* rotary,
 // Returns positions and slots.
 Arrays locate_tokens(const Batch& batch, int64_t tokens, int64_t block_size, mx::Stream stream);
 
+// For mlx-lm, on [B, H, L, D] inputs: the two steps that rope_cache fuses, each on its own.
+mx::array normalize_heads(const mx::array& x, const mx::array& weight, double eps);
+mx::array rotate_heads(const mx::array& x, const Rotary& rotary, Offset offset);
+
 // For mlx-lm: [B, H, L, D] inputs go to rows `index` to `index + L` of [B, H, S, D] caches.
 // Returns q_rot and the arrays of the caches.
 Arrays rope_cache(

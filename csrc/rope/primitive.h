@@ -31,12 +31,12 @@ class RopePrimitive : public FusedPrimitive {
       const Arrays& outputs) override;
   Mapped vmap(const Arrays& inputs, const std::vector<int>& axes) override;
 
+  const RopeCall& call() const { return call_; }
+  RopeArrays by_buffer(const Arrays& inputs) const;
   bool is_pool(size_t output) const { return output >= rotated_outputs(); }
 
  private:
   void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override;
-
-  RopeArrays by_buffer(const Arrays& inputs) const;
 
   size_t rotated_outputs() const {
     return call_.op == RopeOp::rope_pool_fused ? 2 : call_.op == RopeOp::append_kv ? 0 : 1;

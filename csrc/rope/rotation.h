@@ -1,6 +1,7 @@
 // A rotation in the form that the kernels read, prepared once in float64.
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "kernels/rope_args.h"
@@ -10,6 +11,10 @@ namespace mlx_fused {
 
 namespace mx = mlx::core;
 
+inline bool operator==(const RotationArgs& a, const RotationArgs& b) {
+  return std::memcmp(&a, &b, sizeof a) == 0;
+}
+
 struct Rotation {
   int dims = 0;
   int start = 0;
@@ -17,6 +22,8 @@ struct Rotation {
   AngleSource source = kTurns;
   int axes = 0;  // Rows of `positions` that it reads; zero if positions are a vector.
   RotationArgs args = {0, 0, 0, 0, 1.0f, 1.0f};
+
+  bool operator==(const Rotation&) const = default;
 };
 
 struct Rotary {

@@ -89,7 +89,9 @@ def accelerate(model: Any) -> Report:
 
     # Whether a layer can be fused depends on what its code does between RoPE and the cache.
     if layers and _dry_run(model, [module for _, module in named]):
-        idle = {path: layer.obstacle for path, layer in layers.items() if not layer.has_fused}
+        idle = {
+            path: one.status["obstacle"] for path, one in layers.items() if not one.status["fused"]
+        }
         skipped |= idle
         layers = {path: layer for path, layer in layers.items() if path not in idle}
         needed = {id(module) for layer in layers.values() for module in layer.modules}

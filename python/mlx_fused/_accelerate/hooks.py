@@ -1,15 +1,12 @@
-"""Watches a model's own forward code, by giving some of its modules a subclass.
+"""Gives an attention module, and its RoPE and norm modules, subclasses with a hooked __call__.
 
-A norm or a RoPE module still returns its stock, lazy result, and notes what it was given. While an
-attention module runs, its cache's update_and_fetch is ours. If the keys that arrive there are a
-noted result, one fused op takes the place of all those stock nodes, which are then never evaluated.
+A subclass leaves parameters, names and isinstance as they were. csrc/accelerate has the hooks.
 """
 
 import copy
 import re
-import threading
-from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -17,9 +14,9 @@ import mlx.core as mx
 from .._extension import ext
 from .._rotary import Rotary
 from . import caches
-from .fusion import Notes, Obstacle, fuse
 
-# What a hooked module keeps: a Layer, a Rotary, or what a norm adds to its weight.
+# What a hooked module keeps for its hook: a Layer's status, a Rotary, or what a norm adds to its
+# weight.
 _STATE = "_mlx_fused"
 
 
@@ -27,75 +24,16 @@ class Ineligible(Exception):
     """Why a module cannot be fused."""
 
 
-class _Running(threading.local):
-    notes: Notes | None = None  # Those of the attention call that this thread is in.
-
-
-_running = _Running()
-
-
+@dataclass(frozen=True)
 class Layer:
-    """One attention module."""
-
-    def __init__(self, modules: list[Any]) -> None:
-        self.modules = modules
-        self.has_fused = False
-        self.obstacle = "it is not given a cache of a known class"
-
-    def update(self, notes: Notes, cache: Any, keys: mx.array, values: mx.array) -> Any:
-        try:
-            fetched = fuse(notes, cache, keys, values)
-        except Obstacle as obstacle:
-            self.obstacle = str(obstacle)
-        else:
-            self.has_fused = True
-            return fetched
-        caches.disown(cache)
-        return type(cache).update_and_fetch(cache, keys, values)
+    modules: list[Any]
+    status: dict[str, Any]  # Whether a call has been "fused", and the last "obstacle" to that.
 
 
-def _attention_call(stock: Any) -> Callable[..., Any]:
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        found = caches.among((*args, *kwargs.values()))
-        if not found or ext.is_tracing():
-            return stock.__call__(self, *args, **kwargs)
-        layer, outer, notes = self._mlx_fused, _running.notes, Notes()
-        try:
-            _running.notes = notes
-            for one in found:
-                one.update_and_fetch = partial(layer.update, notes, one)
-            return stock.__call__(self, *args, **kwargs)
-        finally:
-            _running.notes = outer
-            for one in found:
-                vars(one).pop("update_and_fetch", None)
-
-    return __call__
-
-
-def _rope_call(stock: Any) -> Callable[..., Any]:
-    def __call__(self: Any, x: mx.array, offset: Any = 0, *args: Any, **kwargs: Any) -> Any:
-        result = stock.__call__(self, x, offset, *args, **kwargs)
-        notes = _running.notes
-        if notes is not None and not args and not kwargs:
-            notes.add_rotation(self._mlx_fused, x, offset, result)
-        return result
-
-    return __call__
-
-
-def _norm_call(stock: Any) -> Callable[..., Any]:
-    def __call__(self: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-        result = stock.__call__(self, x, *args, **kwargs)
-        notes = _running.notes
-        if notes is not None and not args and not kwargs:
-            notes.add_norm(x, self["weight"], self._mlx_fused, self.eps, result)
-        return result
-
-    return __call__
-
-
-_CALLS = {"attention": _attention_call, "rope": _rope_call, "norm": _norm_call}
+def _hooked_call(stock: type, role: str) -> object:
+    if role == "attention":
+        return ext.attention_call(stock, caches.updates())
+    return ext.rope_call(stock) if role == "rope" else ext.norm_call(stock)
 
 
 def _blank(stock: type, role: str) -> Any:
@@ -115,7 +53,7 @@ def _subclass(stock: Any, role: str) -> Any:
         stock.__setattr__(self, name, value)
 
     members = {
-        "__call__": _CALLS[role](stock),
+        "__call__": _hooked_call(stock, role),
         "__reduce_ex__": __reduce_ex__,
         "__setattr__": __setattr__,
         "__module__": stock.__module__,
@@ -192,10 +130,12 @@ def hook(attention: Any) -> Layer:
     for rope, rotary in zip(ropes, rotaries, strict=True):
         _attach(rope, "rope", rotary)
 
-    layer = Layer([attention, *ropes])
+    layer = Layer(
+        [attention, *ropes], {"fused": False, "obstacle": "it is given no cache of a known class"}
+    )
     for child in children:
         if "norm" in type(child).__name__.lower() and (shift := _weight_shift(child)) is not None:
             _attach(child, "norm", shift)
             layer.modules.append(child)
-    _attach(attention, "attention", layer)
+    _attach(attention, "attention", layer.status)
     return layer

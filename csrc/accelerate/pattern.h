@@ -1,0 +1,28 @@
+// Reads a norm and a rotation back out of the graph, so that one op can take their place.
+#pragma once
+
+#include <optional>
+
+#include "csrc/rope/ops.h"
+
+namespace mlx_fused {
+
+// How [B, H, L, D] queries or keys came to be. Pointers lead into the graph of the result.
+struct Rotated {
+  // Nothing, unless `x` is the pending result of rotate_heads.
+  static std::optional<Rotated> match(const mx::array& x);
+
+  bool rotates_as(const Rotated& other) const;
+
+  // Steps `source` back over a pending normalize_heads, if it has `only_eps` or that is negative.
+  void absorb_norm(float only_eps);
+
+  mx::Stream stream;
+  Rotary rotary;
+  Offset offset;
+  mx::array source;
+  const mx::array* norm = nullptr;
+  float norm_eps = -1;
+};
+
+}  // namespace mlx_fused
