@@ -255,6 +255,7 @@ def test_rope_explains(changes, kind, message):
         ({"experts": zeros(8)}, ValueError, r"experts must have shape \[..., experts, width\]"),
         ({"experts": zeros((3, 2, 8), mx.int32)}, ValueError, "experts must be float32"),
         ({"experts": zeros((1,) * 9)}, ValueError, "at most 8 dimensions"),
+        ({"experts": huge(3, 2, 2**30 + 1)}, ValueError, r"a width of at most 2\^30"),
         ({"weights": zeros((3, 3))}, ValueError, r"weights must have shape \(3,2\)"),
         ({"weights": zeros((1, 2))}, ValueError, r"weights must have shape \(3,2\)"),
         ({"weights": zeros((3, 2), mx.float16)}, ValueError, "weights must be float32 or"),

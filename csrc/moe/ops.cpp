@@ -9,6 +9,7 @@ namespace mlx_fused {
 namespace {
 
 constexpr int kLog2MaxElements = 32;
+constexpr int kMaxWidth = 1 << 30;
 
 static_assert(sizeof(SiluBuffers<Float32>) == kSiluBuffers * sizeof(void*));
 static_assert(sizeof(SumBuffers<Float32>) == kSumBuffers * sizeof(void*));
@@ -119,6 +120,9 @@ class WeightedSum : public Differentiable {
     check_floating(op, "experts", experts);
     if (experts.ndim() < 2) {
       refuse(op, "experts must have shape [..., experts, width], but got ", experts.shape());
+    }
+    if (experts.shape(-1) > kMaxWidth) {
+      refuse(op, "experts must have a width of at most 2^30, but got shape ", experts.shape());
     }
     check_max_rank(op, "experts", experts, kMaxAxes + 2);
     mx::Shape shape(experts.shape().begin(), experts.shape().end() - 1);
