@@ -107,6 +107,7 @@ def test_from_config_follows_less_common_forms(config, options, expected):
             "M-RoPE of ernie4_5_vl_moe",
         ),
         ({"rope_theta": None}, "must give rope_theta"),
+        ({"rope_theta": None, "model_type": "llama"}, "must give rope_theta"),
         ({"rope_theta": "10000"}, "rope_theta must be a positive number, but got '10000'"),
         ({"hidden_size": None}, "must give hidden_size"),
         ({"num_attention_heads": 5}, "must give head_dim"),

@@ -156,7 +156,11 @@ def _type(section: Config) -> str:
 
 
 def _arguments(config: Config, family: str, section: Config, layer_type: str | None) -> Arguments:
-    settings = Settings(section, config, families.DEFAULTS.get(family, {}))
+    # A base that is left out is the family's, but one that is null is a mistake.
+    defaults = dict(families.DEFAULTS.get(family, {}))
+    if "rope_theta" in config:
+        defaults.pop("rope_theta", None)
+    settings = Settings(section, config, defaults)
     kind = _type(section)
     dims = _rotated_size(settings, kind, layer_type)
     if dims % 2:

@@ -1,0 +1,58 @@
+"""The examples of the manual and of the docstrings."""
+
+import doctest
+import re
+
+import mlx.core as mx
+import pytest
+
+from mlx_fused import Rotary, _ops, moe
+from references.record import CONFIGS
+from toolchain import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_of_a_page_run_in_order_and_their_assertions_hold(backend, page):
+    assert any("assert " in example for example in examples(page))
+    names = {}
+    for example in examples(page):
+        exec(example, names)
+
+
+@pytest.mark.parametrize("documented", [_ops, moe, Rotary], ids=lambda x: x.__name__)
+def test_docstring_examples(documented):
+    names = vars(_ops) | vars(moe) | {"mx": mx}
+    tests = doctest.DocTestFinder().find(documented, module=False, globs=names)
+    results = [doctest.DocTestRunner().run(test) for test in tests]
+    assert sum(result.attempted for result in results) > 0
+    assert not any(result.failed for result in results)
+
+
+def family_lines():
+    text = (ROOT / "docs/rotations.md").read_text()
+    rows = re.findall(r"^\| (.+) \| `(Rotary\.from_config.*?)`", text, re.MULTILINE)
+    return [(family, line) for families, line in rows for family in families.split(", ")]
+
+
+@pytest.mark.parametrize(("family", "line"), family_lines())
+def test_line_for_a_model_family_builds_its_rotation(family, line):
+    config, layer_type = {name.replace(",", ""): entry for name, entry in CONFIGS.items()}[family]
+    expected = Rotary.from_config(config, layer_type=layer_type, traditional="traditional" in line)
+    built = eval(line, {"Rotary": Rotary, "config": config})
+    assert built.__reduce__()[0].keywords == expected.__reduce__()[0].keywords
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
