@@ -4,6 +4,7 @@ The weights are random and in bfloat16. The two take turns on one model, and the
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from mlx_lm.models import llama, qwen3
 
 from mlx_fused import accelerate, restore
 
-PROMPT, WARM_UP, TOKENS = 128, 8, 96
+PROMPT, WARM_UP, TOKENS = 128, 8, 48
 
 SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads vocab_size"
 SHAPES = {
@@ -81,16 +82,17 @@ def compare(model: Any, loop: Callable[[Any], float], rounds: int) -> str:
     except RuntimeError as error:
         return f"stock MLX cannot run this: {error}"[:80]
     rates: dict[Any, list[float]] = {restore: [], accelerate: []}
-    peaks = {}
+    peaks: dict[Any, list[int]] = {restore: [], accelerate: []}
     for _ in range(rounds):
         for prepare, own in rates.items():
             prepare(model)
+            gc.collect()
             mx.synchronize()
             mx.reset_peak_memory()
             own.append(loop(model))
-            peaks[prepare] = mx.get_peak_memory()
+            peaks[prepare].append(mx.get_peak_memory())
     stock, fused = (statistics.median(own) for own in rates.values())
-    memory = peaks[accelerate] / peaks[restore]
+    memory = statistics.median(peaks[accelerate]) / statistics.median(peaks[restore])
     return f"{stock:>9.0f}{fused:>9.0f}{fused / stock:>9.2f}x{memory:>12.3f}x"
 
 
@@ -98,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     print(mx.device_info()["device_name"])
     print(f"{'shape':<14}{'cache':<19}{'stock':>9}{'fused':>9}{'speed-up':>10}{'peak memory':>13}")

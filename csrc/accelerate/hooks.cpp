@@ -46,7 +46,7 @@ class PatchedCaches {
       for (nb::handle cache : argument.attr("caches")) {
         add(cache);
       }
-    } else if (update) {
+    } else if (update && !is_new(argument)) {
       nb::setattr(argument, name(), nb::steal(PyMethod_New(update, argument.ptr())));
       patched_.push_back(nb::borrow(argument));
     }
@@ -55,6 +55,12 @@ class PatchedCaches {
   bool empty() const { return patched_.empty(); }
 
  private:
+  // The call that makes a cache's arrays has nothing to fuse with, so all of it runs stock.
+  static bool is_new(nb::handle cache) {
+    static const nb::handle keys = interned("keys");
+    return cache.attr(keys).is_none();
+  }
+
   static nb::handle name() {
     static const nb::handle text = interned("update_and_fetch");
     return text;

@@ -31,7 +31,9 @@ class Side {
     copies_.reserve(3);
     for (const mx::array* part : parts()) {
       // mx::copy would share the buffer, and mx::full alone would keep a broadcast's strides.
-      copies_.push_back(mx::full(part->shape(), mx::contiguous(*part, false, s), s));
+      const bool dense = part->status() != mx::array::unscheduled && part->flags().row_contiguous;
+      copies_.push_back(
+          mx::full(part->shape(), dense ? *part : mx::contiguous(*part, false, s), s));
     }
     return pool_.scales ? Pool{&copies_[0], &copies_[1], &copies_[2]} : Pool{&copies_[0]};
   }
@@ -160,7 +162,7 @@ nb::object update_cache(
   if (!query || !query->rotates_as(*key)) {
     return give_up("it does not rotate its queries as it does its keys, before the cache update");
   }
-  if (index < 0 || nb::getattr(cache, keys_name).is_none()) {
+  if (index < 0) {
     return give_up("its cache has to be rebuilt, or has a format that is not supported");
   }
 

@@ -52,7 +52,7 @@ void weighted_sum(
     });
     if (options.norm) {
       const Row<T> normed(b.normed + int64_t(token) * a.width, 1);
-      normalize(normed, out, a.width, gains.data(), a.norm_eps);
+      copy_row(normed, NormedRow<T>::of(out, a.width, gains.data(), a.norm_eps), a.width);
     }
   }
 }

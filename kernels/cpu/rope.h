@@ -57,8 +57,8 @@ class TokenAngles {
   }
 
   // Both rows begin at the first rotated feature.
-  template <typename To, typename From>
-  MF_FUNC void rotate(Row<To> out, Row<From> in) const {
+  template <typename T, typename In>
+  MF_FUNC void rotate(Row<T> out, In in) const {
     const bool contiguous = in.stride == 1 && out.stride == 1;
     const float* cos = cos_.data();
     const float* sin = sin_.data();
@@ -77,8 +77,8 @@ class TokenAngles {
       });
       return;
     }
-    const Row<From> in_high = in.from(pairs_);
-    const Row<To> out_high = out.from(pairs_);
+    const In in_high = in.from(pairs_);
+    const Row<T> out_high = out.from(pairs_);
     for_blocks(pairs_, contiguous, [=](uint32_t at, auto count) {
       Block low = in.load(at, count);
       Block high = in_high.load(at, count);
@@ -124,25 +124,13 @@ class TokenAngles {
   Scratch<float> sin_;
 };
 
-// Rotates the rotated span of a head, and passes the rest through.
-template <typename To, typename From>
-MF_FUNC void rotate_head(Row<To> out, Row<From> in, const Part& part, const TokenAngles& angles) {
-  const auto pass = [&](uint32_t begin, uint32_t size) {
-    const Row<To> to = out.from(begin);
-    const Row<From> from = in.from(begin);
-    if constexpr (!std::is_same_v<To, From>) {
-      for_blocks(size, to.stride == 1, [&](uint32_t at, auto count) {
-        to.store(at, count, from.load(at, count));
-      });
-    } else if (size > 0 && to.data != from.data) {
-      copy(to.data, to.stride, from.data, from.stride, size);
-    }
-  };
-  pass(0, part.start);
-  if (part.dims > 0) {
-    angles.rotate(out.from(part.start), in.from(part.start));
-  }
-  pass(part.start + part.dims, part.size - part.start - part.dims);
+// Rotates the rotated span of a head, and passes the rest through. `In` is a Row or a NormedRow.
+template <typename T, typename In>
+MF_FUNC void rotate_head(Row<T> out, In in, const Part& part, const TokenAngles& angles) {
+  const uint32_t end = part.start + part.dims;
+  copy_row(out, in, part.start);
+  angles.rotate(out.from(part.start), in.from(part.start));
+  copy_row(out.from(end), in.from(end), part.size - end);
 }
 
 template <typename T>
@@ -178,7 +166,6 @@ void rope(
   TokenAngles angles(a, options, b.indices, b.angles);
   const uint32_t size = options.norm || options.quantize ? a.parts[kPartK].size : 0;
   const Scratch<uint32_t> gains(2 * (size + kBlock));
-  const Scratch<uint32_t> normed(size);
   const Scratch<Bits> rotated(size);
   for (uint32_t which : {kPartQ, kPartK}) {
     widen_weights<T>(&gains[which * (size + kBlock)], norms[which], a.parts[which].norm, 0, size);
@@ -215,14 +202,13 @@ void rope(
           if (part.norm.type == kNoWeights) {
             rotate_head(done, in, part, angles);
           } else {
-            const Row<Float32> wide(normed.data(), 1);
-            normalize(wide, in, size, &gains[which * (size + kBlock)], a.norm_eps);
-            rotate_head(done, wide, part, angles);
+            const uint32_t* weights = &gains[which * (size + kBlock)];
+            rotate_head(done, NormedRow<T>::of(in, size, weights, a.norm_eps), part, angles);
           }
         }
-        if (plain_pool && done.data != slot.data) {
-          copy(slot.data, slot.stride, done.data, done.stride, part.size);
-        } else if (written && !plain_pool) {
+        if (plain_pool) {
+          copy_row(slot, done, part.size);
+        } else if (written) {
           quantize_head(pools[which], part, place, head, done);
         }
       }

@@ -152,13 +152,37 @@ float inverse_rms_of(Row<T> row, uint32_t size, float eps) {
       reduce(sum.even + sum.odd, [](Floats a, Floats b) { return a + b; }), size, eps);
 }
 
-// `weights` comes from widen_weights.
-template <typename To, typename T>
-void normalize(Row<To> out, Row<T> in, uint32_t size, const uint32_t* weights, float eps) {
-  const float factor = inverse_rms_of(in, size, eps);
-  const Row<Float32> gains(weights, 1);
-  for_blocks(size, in.stride == 1 && out.stride == 1, [&](uint32_t at, auto count) {
-    out.store(at, count, in.load(at, count) * factor * gains.load(at, count));
+// A row that is read as its RMSNorm. `weights` comes from widen_weights.
+template <typename T>
+struct NormedRow {
+  static NormedRow of(Row<T> row, uint32_t size, const uint32_t* weights, float eps) {
+    return {row, weights, inverse_rms_of(row, size, eps), row.stride};
+  }
+
+  MF_FUNC NormedRow from(uint32_t at) const { return {row.from(at), weights + at, factor, stride}; }
+
+  template <typename Count>
+  MF_FUNC Block load(uint32_t at, Count count) const {
+    return row.load(at, count) * factor * Row<Float32>(weights, 1).load(at, count);
+  }
+
+  Row<T> row;
+  const uint32_t* weights;
+  float factor;
+  int64_t stride;
+};
+
+template <typename T>
+MF_FUNC void copy_row(Row<T> to, Row<T> from, uint32_t size) {
+  if (size > 0 && to.data != from.data) {
+    copy(to.data, to.stride, from.data, from.stride, size);
+  }
+}
+
+template <typename T>
+MF_FUNC void copy_row(Row<T> to, NormedRow<T> from, uint32_t size) {
+  for_blocks(size, to.stride == 1 && from.stride == 1, [=](uint32_t at, auto count) {
+    to.store(at, count, from.load(at, count));
   });
 }
 

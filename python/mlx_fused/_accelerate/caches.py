@@ -49,7 +49,7 @@ def _batch(cache: Any, keys: mx.array, values: mx.array) -> Any:
 
 def _takes_one_token(cache: Any, keys: mx.array, seen: int) -> bool:
     """Whether a rotating cache has a row for these keys without growing or being trimmed."""
-    if cache.keys is None or keys.shape[2] != 1:
+    if keys.shape[2] != 1:
         return False
     rows = cache.keys.shape[2]
     return bool(rows == cache.max_size or seen < rows < cache.max_size)
