@@ -11,10 +11,15 @@ from hypothesis import HealthCheck, settings
 from emulator import Emulator
 from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant
 from mlx_fused._verify.arrays import DTYPES
-from toolchain import LLVM, require
+from toolchain import CACHE, LLVM, require
 
 # Otherwise MLX rounds the inputs of float32 matrix products to 10 bits on some GPUs.
 os.environ["MLX_ENABLE_TF32"] = "0"
+
+# MLX's CUDA build does not write its cache of compiled kernels atomically, so a worker could load
+# half of another's file.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ.setdefault("MLX_PTX_CACHE_DIR", str(CACHE / f"ptx-{worker}"))
 
 settings.register_profile(
     "seeded",
