@@ -35,6 +35,8 @@ def link(zig, arguments, version, scratch):
     command = ["ld64.lld-19", "-arch", "arm64", "-platform_version", "macos", version, version]
     command += ["-undefined", "error", "--error-limit=0", scratch / "libSystem.tbd"]
     for argument in arguments:
+        if argument == "-Xlinker":
+            continue  # The argument after it is already as the linker wants it.
         if argument.startswith("-Wl,"):
             command += argument.split(",")[1:]
         elif not re.match(r"-[OD]|-lobjc|-pthread", argument):
