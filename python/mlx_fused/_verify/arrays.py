@@ -55,10 +55,6 @@ def bits_of(x: mx.array) -> Bits:
     return np.array(x.view(_UNSIGNED[x.dtype.size]))
 
 
-def values_of(x: mx.array) -> Floats:
-    return decode(bits_of(x), x.dtype)
-
-
 def _layout(name: str, shape: Shape) -> tuple[Shape, View]:
     """The shape of an array to allocate, and the view of it that has `shape`."""
     if name in ("contiguous", "odd start") or not shape:
