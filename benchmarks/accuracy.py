@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import mlx_fused
-from mlx_fused._verify import oracle
+from mlx_fused._tools.verify import oracle
 
 SIZE, BASE, WINDOW = 128, 10_000.0, 64
 

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_fused import Rotary, rope_pool_fused
-from mlx_fused._bench.timing import normal
+from mlx_fused._tools.bench.timing import normal
 
 LAYERS = 32
 

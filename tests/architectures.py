@@ -163,12 +163,15 @@ def names():
     return found
 
 
+def config(name, **changes):
+    settings = SETTINGS | {"model_type": name} | OWN_SETTINGS.get(name, {}) | changes
+    return copy.deepcopy({"text_config": settings} | settings)
+
+
 def build(name, **changes):
     module = importlib.import_module(f"mlx_lm.models.{name}")
-    settings = SETTINGS | {"model_type": name} | OWN_SETTINGS.get(name, {}) | changes
-    settings = copy.deepcopy({"text_config": settings} | settings)
     mx.random.seed(0)
-    model = module.Model(module.ModelArgs.from_dict(settings))
+    model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
 
     # Norm weights start as ones and some others as zeros, which would hide a mistake with either.
     def shaken(x):

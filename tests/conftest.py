@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from emulator import Emulator
 from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant
-from mlx_fused._verify.arrays import DTYPES
+from mlx_fused._tools.verify.arrays import DTYPES
 from toolchain import CACHE, LLVM, require
 
 # Otherwise MLX rounds the inputs of float32 matrix products to 10 bits on some GPUs.

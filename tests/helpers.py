@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_fused._extension import ext
-from mlx_fused._verify.arrays import bits_of
+from mlx_fused._tools.verify.arrays import bits_of
 
 
 def normal(*shape, dtype=mx.float32, seed=0):

@@ -89,9 +89,9 @@ FAULTS = {
 
 # Quick tests first, since the first failure ends a run.
 TESTS = [
-    ["tests/test_cases.py", "-k", "emulator"],
-    ["tests/test_metal.py"],
-    ["tests/test_large.py", "-k", "emulator"],
+    ["tests/ops/test_cases.py", "-k", "emulator"],
+    ["tests/emulator/test_metal.py"],
+    ["tests/ops/test_large.py", "-k", "emulator"],
 ]
 
 

@@ -5,11 +5,11 @@ from . import _extension as _extension
 
 # isort: split
 from . import moe, sglang
-from ._accelerate import accelerate, restore
 from ._backends import register_library
 from ._build import VERSION as __version__
+from ._integrations.mlx_lm import accelerate, restore
 from ._ops import append_kv, locate_tokens, rope, rope_pool_fused
-from ._rotary import Rotary
+from ._ops.rotary import Rotary
 
 __all__ = [
     "Rotary",

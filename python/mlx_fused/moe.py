@@ -7,7 +7,7 @@ under ``mx.compile``, ``mx.grad``, ``mx.jvp`` and ``mx.vmap``.
 import mlx.core as mx
 
 from ._extension import ext as _ext
-from ._types import Stream as _Stream
+from ._ops.types import Stream as _Stream
 
 __all__ = ["silu_mul", "weighted_sum", "weighted_sum_rms_norm"]
 

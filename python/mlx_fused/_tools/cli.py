@@ -10,8 +10,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from . import _info, _lm_commands
-from ._bench import report, timing
+from .._integrations.mlx_lm import commands as lm_commands
+from . import info
+from .bench import report, timing
 
 
 def _progress(text: str) -> None:
@@ -21,13 +22,13 @@ def _progress(text: str) -> None:
 
 
 def _info_command(options: argparse.Namespace) -> int:
-    facts, healthy = _info.collect()
-    print(_info.as_text(facts))
+    facts, healthy = info.collect()
+    print(info.as_text(facts))
     return 0 if healthy else 1
 
 
 def _selftest_command(options: argparse.Namespace) -> int:
-    from ._verify.selftest import selftest
+    from .verify.selftest import selftest
 
     return _info_command(options) or selftest(_progress)
 
@@ -35,8 +36,8 @@ def _selftest_command(options: argparse.Namespace) -> int:
 def _bench_command(options: argparse.Namespace) -> int:
     if options.plot and not importlib.util.find_spec("matplotlib"):
         sys.exit("mlx-fused: --plot needs matplotlib; run: pip install matplotlib")
-    facts, healthy = _info.collect()
-    print(_info.as_text(facts))
+    facts, healthy = info.collect()
+    print(info.as_text(facts))
     if not healthy:
         return 1
     rate = timing.streaming_rate()
@@ -94,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(run=run)
 
-    for name in _lm_commands.COMMANDS:
+    for name in lm_commands.COMMANDS:
         commands.add_parser(name, help=f"mlx_lm.{name} with its own flags, on an accelerated model")
 
     bench, ops = commands.choices["bench"], list(report.CONTESTS)
@@ -112,8 +113,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments and arguments[0] in _lm_commands.COMMANDS:
-        return _lm_commands.run(arguments[0], arguments[1:])
+    if arguments and arguments[0] in lm_commands.COMMANDS:
+        return lm_commands.run(arguments[0], arguments[1:])
     options = _parser().parse_args(arguments)
     with mx.stream(mx.cpu if options.cpu else mx.default_device()):
         return int(options.run(options))

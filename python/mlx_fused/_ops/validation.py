@@ -4,9 +4,9 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from ._extension import ext
-from ._rotary import Rotary, table_length
-from ._types import Pool
+from .._extension import ext
+from .rotary import Rotary, table_length
+from .types import Pool
 
 
 def _refuse(op: str, text: str) -> NoReturn:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from itertools import groupby
 
-from .._backends import Variant, default_backend, variants_of
+from ..._backends import Variant, default_backend, variants_of
 from .arrays import DTYPES
 from .cases import CASES, Case
 

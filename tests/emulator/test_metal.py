@@ -165,7 +165,7 @@ def test_shaders_pass_the_cases_under_address_sanitizer(emulator):
     code = """
 import mlx.core as mx
 from emulator import Emulator
-from mlx_fused._cli import main
+from mlx_fused._tools.cli import main
 mx.set_cache_limit(0)  # A recycled buffer can be larger than its array, and hide an overrun.
 with Emulator(sanitize=True).installed():
     raise SystemExit(main(["selftest", "--cpu"]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._backends import Variant
+from ..._backends import Variant
 
 # Builds the graph of a whole chain, and returns what to evaluate.
 Step = Callable[[], Any]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .._rotary import Rotary
-from .._types import Pool
+from ..._ops.rotary import Rotary
+from ..._ops.types import Pool
 from . import oracle
 from .arrays import (
     Bits,

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from . import _validate
-from ._extension import ext
-from ._rotary import Rotary, native_rotation
-from ._types import Pool, Stream
+from .._extension import ext
+from . import validation
+from .rotary import Rotary, native_rotation
+from .types import Pool, Stream
 
 
 def rope_pool_fused(
@@ -79,7 +79,7 @@ def rope_pool_fused(
     )
     # fmt: on
     if validate:
-        _validate.listed_tokens(positions, slots, k_pool, layout, rotary)
+        validation.listed_tokens(positions, slots, k_pool, layout, rotary)
     return outputs
 
 
@@ -166,7 +166,7 @@ def append_kv(
         k, v, k_cache, v_cache, seqlens, cu_seqlens, rotation, block_table, layout, stream
     )
     if validate:
-        _validate.ragged_batch(
+        validation.ragged_batch(
             k.shape[0], seqlens, cu_seqlens, block_table, k_cache, layout, rotary
         )
     return caches

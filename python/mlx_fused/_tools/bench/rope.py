@@ -7,8 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import _ops
-from .._rotary import Rotary
+from ... import _ops
+from ..._ops.rotary import Rotary
 from .timing import Chain, Contest, Step, normal
 
 BASE = 500_000.0

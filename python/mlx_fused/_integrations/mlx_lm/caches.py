@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._extension import ext
+from ..._extension import ext
 
 # A row that tells ext.update_cache not to fuse.
 _REBUILD = -1

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import moe
+from ... import moe
 from .timing import Chain, Contest, normal
 
 EXPERTS, WIDTH, EXPERT_WIDTH, EPS = 8, 2048, 768, 1e-6

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .._backends import Variant
+from ..._backends import Variant
 from . import moe, rope
 from .timing import Contest, forced, microseconds, on_gpu, one_op
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from .. import _ops
-from .._extension import ext
+from ... import _ops
+from ..._extension import ext
 from . import oracle
 from .arrays import Bits, Placed, bits_of, check_bits, decode, encode, place, place_together, to_mlx
 from .oracle import Ints, Rotation

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .. import moe
+from ... import moe
 from . import oracle
 from .arrays import bits_of, check_bits, check_close, decode, encode, place, place_together, to_mlx
 from .rotated import NORM_EPS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ._accelerate import accelerate
+from . import accelerate
 
 COMMANDS = ("generate", "chat", "server")
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from helpers import normal
 from mlx_fused import rope_pool_fused
 from mlx_fused._backends import Variant
-from mlx_fused._verify.arrays import DTYPES, LAYOUTS
-from mlx_fused._verify.calls import AppendCall, PoolCall, RopeCall
-from mlx_fused._verify.cases import FORMATS
-from mlx_fused._verify.moe_calls import SiluCall, SumCall
-from mlx_fused._verify.oracle import Rotation
-from mlx_fused._verify.rotated import Pools
+from mlx_fused._tools.verify.arrays import DTYPES, LAYOUTS
+from mlx_fused._tools.verify.calls import AppendCall, PoolCall, RopeCall
+from mlx_fused._tools.verify.cases import FORMATS
+from mlx_fused._tools.verify.moe_calls import SiluCall, SumCall
+from mlx_fused._tools.verify.oracle import Rotation
+from mlx_fused._tools.verify.rotated import Pools
 
 dtypes = st.sampled_from(list(DTYPES.values()))
 views = st.one_of(st.just("contiguous"), st.sampled_from(LAYOUTS))

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from .._extension import ext
-from .._types import Stream
+from ..._extension import ext
+from ..types import Stream
 from .config import arguments_from_config
 from .modules import arguments_from_module
 from .scaling import geometric_freqs

@@ -11,9 +11,9 @@ import pytest
 
 import mlx_fused
 from mlx_fused import _build, _ops
-from mlx_fused._bench import report
-from mlx_fused._cli import main
 from mlx_fused._extension import ext
+from mlx_fused._tools.bench import report
+from mlx_fused._tools.cli import main
 from toolchain import ROOT, python, run
 
 PACKAGE = Path(mlx_fused.__file__).parent

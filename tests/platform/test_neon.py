@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_fused._extension import ext
-from mlx_fused._verify.arrays import DTYPES
-from mlx_fused._verify.cases import CASES
+from mlx_fused._tools.verify.arrays import DTYPES
+from mlx_fused._tools.verify.cases import CASES
 from toolchain import LLVM, MLX_ROOT, ROOT, require, run
 
 pytestmark = pytest.mark.xdist_group("neon")
@@ -32,7 +32,7 @@ def bridge(tmp_path_factory):
         *FLAGS,
         "-shared",
         "-fPIC",
-        ROOT / "tests/cross/remote_backend.cpp",
+        ROOT / "tests/platform/cross/remote_backend.cpp",
         *mlx,
         "-o",
         library,
@@ -43,7 +43,7 @@ def bridge(tmp_path_factory):
 @pytest.fixture(scope="module", params=COMPILERS)
 def neon(bridge, request):
     runner = bridge.with_name(request.param)
-    sources = ROOT / "tests/cross/remote_runner.cpp", ROOT / "kernels/cpu/kernels.cpp"
+    sources = ROOT / "tests/platform/cross/remote_runner.cpp", ROOT / "kernels/cpu/kernels.cpp"
     options = ["-O3", "-static", "-DMLX_FUSED_CPU_ENTRY=run_baseline"]
     run(*COMPILERS[request.param], *FLAGS, *options, *sources, "-o", runner)
     with subprocess.Popen(

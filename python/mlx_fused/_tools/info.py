@@ -6,9 +6,9 @@ from importlib import metadata
 
 import mlx.core as mx
 
-from . import _build
-from ._backends import default_backend
-from ._extension import INSTALLED_MLX, ext
+from .. import _build
+from .._backends import default_backend
+from .._extension import INSTALLED_MLX, ext
 
 
 def _version_of(distribution: str) -> str:

@@ -1,5 +1,6 @@
 """A model sharded over two processes. This file is also the program that each of them runs."""
 
+import os
 import socket
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import mlx.core as mx
 from architectures import build, decode
 from helpers import distance
 from mlx_fused import accelerate
-from toolchain import run
+from toolchain import ROOT, run
 
 
 def test_sharded_model_gives_the_logits_of_one_process(tmp_path):
@@ -17,6 +18,7 @@ def test_sharded_model_gives_the_logits_of_one_process(tmp_path):
         port = probe.getsockname()[1]
     launch = "from mlx._distributed_utils.launch import main; main()"
     flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", port]
+    flags += ["--env", f"PYTHONPATH={os.pathsep.join([str(ROOT / 'tests'), *sys.path[1:]])}"]
     run(sys.executable, "-c", launch, *flags, sys.executable, __file__, tmp_path, timeout=120)
     with mx.stream(mx.cpu):
         expected = decode(build("qwen3"))[0]

@@ -8,9 +8,9 @@ from helpers import call_arguments, distance, normal, same_bits
 from mlx_fused import Rotary, moe, rope, rope_pool_fused
 from mlx_fused._backends import CPU_VARIANTS, Variant
 from mlx_fused._extension import ext
-from mlx_fused._verify.calls import PoolCall
-from mlx_fused._verify.cases import FORMATS
-from mlx_fused._verify.oracle import Rotation
+from mlx_fused._tools.verify.calls import PoolCall
+from mlx_fused._tools.verify.cases import FORMATS
+from mlx_fused._tools.verify.oracle import Rotation
 
 
 def tolerance(dtype, position):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mlx_fused._verify.arrays import DTYPES
-from mlx_fused._verify.cases import CASES
+from mlx_fused._tools.verify.arrays import DTYPES
+from mlx_fused._tools.verify.cases import CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op}: {case.name}")

@@ -32,7 +32,7 @@ class Mac:
         (folder / "bin").mkdir()
         self.tool("sw_vers", "sh", "-c", "echo 15.0")
         self.compiler = self.tool(
-            "c++", sys.executable, ROOT / "tests/cross/macos_compiler.py", self.zig
+            "c++", sys.executable, ROOT / "tests/platform/cross/macos_compiler.py", self.zig
         )
         self.env = os.environ | {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
@@ -45,7 +45,7 @@ class Mac:
     def install(self, xcrun, metallib="AUTO"):
         """Builds, in one folder so that later builds are quick, and returns the package's files."""
         self.log.write_text("")
-        self.tool("xcrun", sys.executable, ROOT / "tests/cross/xcrun.py", self.log, xcrun)
+        self.tool("xcrun", sys.executable, ROOT / "tests/platform/cross/xcrun.py", self.log, xcrun)
         settings = {
             "CMAKE_SYSTEM_NAME": "Darwin",
             "CMAKE_SYSTEM_VERSION": "23.0.0",

@@ -1,0 +1,1 @@
+"""What brings the ops to an engine without editing it."""

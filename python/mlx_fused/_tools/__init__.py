@@ -1,0 +1,1 @@
+"""The command `mlx-fused`, its self-test and its benchmark."""
