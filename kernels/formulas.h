@@ -21,7 +21,7 @@ struct Affine {
 // zero, and the step is adjusted so that zero is on the grid.
 MF_FUNC Affine fit_affine(float lowest, float highest, uint32_t bits) {
   const float top = float((1u << bits) - 1);
-  const bool from_lowest = -lowest > highest;
+  const bool from_lowest = Scalar::abs(lowest) > Scalar::abs(highest);
   const float step = Scalar::max((highest - lowest) / top, 1e-7f);
   const float scale = from_lowest ? step : -step;
   const float edge = from_lowest ? lowest : highest;
@@ -52,7 +52,7 @@ MF_FUNC typename M::U encode(typename M::F x, Affine affine) {
 template <typename M>
 MF_FUNC typename M::F silu(typename M::F gate) {
   typedef typename M::F F;
-  // These bounds keep n within -126 and 128; 2^128 is infinite, which makes the result zero.
+  // These bounds keep n within -126 and 128.
   const F x = M::min(M::max(-gate, M::splat(-87.0f)), M::splat(89.0f));
   const F shifted = M::fma(x, M::splat(1.44269504f), rounding_offset<M>());
   const F n = shifted - rounding_offset<M>();
@@ -65,8 +65,11 @@ MF_FUNC typename M::F silu(typename M::F gate) {
   series = M::fma(r, series, M::splat(1.0f / 2));
   series = M::fma(r, series, M::splat(1.0f));
   series = M::fma(r, series, M::splat(1.0f));
-  const F power = M::as_float((M::as_bits(shifted) + 127u) << 23);
-  return gate / M::fma(series, power, M::splat(1.0f));
+  // 2^128 would be infinite, which a shader's compiler may assume never happens. The result is zero
+  // there, so the numerator is made zero instead.
+  const F bounded = M::min(shifted, rounding_offset<M>() + 127.0f);
+  const F power = M::as_float((M::as_bits(bounded) + 127u) << 23);
+  return gate * (1.0f - (shifted - bounded)) / M::fma(series, power, M::splat(1.0f));
 }
 
 }  // namespace mlx_fused

@@ -71,6 +71,7 @@ struct Scalar {
   static MF_FUNC F fma(F a, F b, F c) { return fmaf(a, b, c); }
   static MF_FUNC F rint(F x) { return rintf(x); }
 #endif
+  static MF_FUNC F abs(F x) { return as_float(as_bits(x) & 0x7fffffffu); }
   static MF_FUNC F nan() { return as_float(0x7fc00000u); }
 };
 

@@ -82,12 +82,32 @@ mx::array bind_apply_rotary(const Rotary& rotary, Any x, Any positions, Any stre
       rotary, read.array("x", x), read.array("positions", positions), read.stream(stream));
 }
 
+// mx.fast.rope takes whatever converts to a number, and evaluates an array to do so. Anything else
+// is left for Arguments to refuse.
+template <typename Number>
+nb::object as_mlx_number(Any value) {
+  Number number;
+  const bool plain = PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr());
+  return !plain && nb::try_cast(value, number) ? nb::cast(number) : nb::borrow(value);
+}
+
+// It also takes another library's array as the offset.
+nb::object as_mlx_offset(Any value) {
+  const bool foreign = !PyLong_CheckExact(value.ptr()) && !as_array(value) &&
+      (nb::hasattr(value, "__dlpack__") || nb::hasattr(value, "__mlx_array__") ||
+       (PyObject_CheckBuffer(value.ptr()) && !PyNumber_Check(value.ptr())));
+  return foreign ? nb::type<mx::array>()(value) : nb::borrow(value);
+}
+
 mx::array bind_rope(
     Any a, Any dims, Any traditional, Any base, Any scale, Any offset, Any freqs, Any stream) {
   const Arguments read("rope");
+  const nb::object first = as_mlx_offset(offset);
   return rope(
-      read.array("a", a), read.integer("dims", dims), read.flag("traditional", traditional),
-      read.optional_real("base", base), read.real("scale", scale), read.offset(offset),
+      read.array("a", a), read.integer("dims", as_mlx_number<int64_t>(dims)),
+      read.flag("traditional", traditional),
+      read.optional_real("base", as_mlx_number<double>(base)),
+      read.real("scale", as_mlx_number<double>(scale)), read.offset(first),
       read.optional_array("freqs", freqs), read.stream(stream));
 }
 

@@ -11,8 +11,8 @@ namespace mlx_fused {
 // Notes the lowest and the highest value of two chunks.
 template <typename T>
 MF_FUNC void note_range(const MF_SHARED uint4* chunks, MF_SHARED float* range) {
-  float lowest = Scalar::as_float(0x7f800000u);  // Infinity.
-  float highest = -lowest;
+  float lowest = widen(T(), chunks[0].x, 0);
+  float highest = lowest;
   MF_UNROLL
   for (uint32_t c = 0; c < 2; ++c) {
     const Values<T> x = unpack<T>(as_chunk(chunks[c]));
@@ -58,25 +58,25 @@ MF_FUNC void quantize_lane(
   }
 
   // Four codes at a time, the first in the low bits.
-  const uint32_t quads = T::kWidth / 2;
-  uint32_t quad[quads] = {};
+  const uint32_t fours = T::kWidth / 2;
+  uint32_t packed[fours] = {};
   MF_UNROLL
   for (uint32_t c = 0; c < 2; ++c) {
     const Values<T> x = unpack<T>(as_chunk(chunks[c]));
     MF_UNROLL
     for (uint32_t i = 0; i < T::kWidth; ++i) {
-      quad[(c * T::kWidth + i) / 4] |= encode<Scalar>(x.at[i], affine) << i % 4 * part.bits;
+      packed[(c * T::kWidth + i) / 4] |= encode<Scalar>(x.at[i], affine) << i % 4 * part.bits;
     }
   }
   MF_DEVICE uint32_t* words = (MF_DEVICE uint32_t*)pool.rows + row_offset(part.pool, place, head) +
       first * part.bits / 32 * part.pool.feature;
   MF_UNROLL
-  for (uint32_t q = 0; q < quads; q += 2) {
+  for (uint32_t q = 0; q < fours; q += 2) {
     if (part.bits == 8) {
-      words[q * part.pool.feature] = quad[q];
-      words[(q + 1) * part.pool.feature] = quad[q + 1];
+      words[q * part.pool.feature] = packed[q];
+      words[(q + 1) * part.pool.feature] = packed[q + 1];
     } else {
-      words[q / 2 * part.pool.feature] = quad[q] | quad[q + 1] << 16;
+      words[q / 2 * part.pool.feature] = packed[q] | packed[q + 1] << 16;
     }
   }
 }

@@ -1,8 +1,12 @@
 """Agreement with MLX's own ops, and between the ways of running ours."""
 
+from fractions import Fraction
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from helpers import call_arguments, distance, normal, same_bits
 from mlx_fused import Rotary, moe, rope, rope_pool_fused
@@ -35,6 +39,33 @@ def test_rope_replaces_mx_fast_rope(backend, dtype, traditional, shape, options)
     ours, stock = (op(x, traditional=traditional, **options) for op in (rope, mx.fast.rope))
     assert ours.dtype == stock.dtype
     assert distance(ours, stock) < tolerance(dtype, 1005)
+
+
+class Convertible:
+    def __mlx_array__(self):
+        return mx.array([3, 40])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("dims", dims) for dims in (np.int16(8), np.array(8), mx.array(8))),
+        *(("base", base) for base in (np.array(9.0), mx.array(9.0), mx.array([9]), Fraction(9, 2))),
+        *(("scale", scale) for scale in (True, np.array(2), mx.array([[0.5]], mx.bfloat16))),
+        *(("offset", np.array(3, dtype)) for dtype in (np.int8, np.uint64)),
+        ("offset", np.uint8(3)),
+        ("offset", np.array([3])),
+        ("offset", np.array([3, 0, 40, 0])[::2]),
+        ("offset", memoryview(np.array([3, 40]))),
+        ("offset", Convertible()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
+def test_rope_takes_what_mx_fast_rope_converts(device, name, value):
+    x = normal(2, 2, 3, 16)
+    options = {"dims": 16, "traditional": False, "base": 1e4, "scale": 1.0, "offset": 7}
+    options[name] = value
+    assert distance(rope(x, **options), mx.fast.rope(x, **options, stream=mx.cpu)) < 1e-4
 
 
 def test_sglang_call_matches_mx_fast_rope_and_a_scatter(path, dtype):
@@ -119,6 +150,21 @@ def test_quantized_pools_are_what_mlx_makes_and_reads(backend, dtype, bits, grou
     scores = mx.quantized_matmul(q[:, 0], *(part[:, 0] for part in k_pool), **format)
     exact = q[:, 0].astype(mx.float32) @ keys[:, 0].astype(mx.float32).T
     assert distance(scores, exact) < 0.1 + 400 * mx.finfo(dtype).eps
+
+
+finite = st.floats(-(2.0**15), 2.0**15, width=32, allow_subnormal=False)
+
+
+@given(st.lists(finite, min_size=1, max_size=3), st.sampled_from([4, 8]))
+@example([-1.5], 8)
+@example([-1.5, 1.5], 4)
+@example([-0.0], 4)
+@example([-3e-8], 8)
+def test_group_of_few_distinct_values_gets_the_triple_of_mx_quantize(backend, dtype, values, bits):
+    x, at = mx.array(np.resize(np.float32(values), (1, 1, 32))).astype(dtype), mx.array([0])
+    pools = [mx.quantize(mx.zeros_like(x), 32, bits) for _ in "kv"]
+    triple = rope_pool_fused(x, x, x, at, at, *pools, rotary=Rotary(0))[3]
+    assert all(map(same_bits, triple, mx.quantize(x, 32, bits, stream=mx.cpu)))
 
 
 @pytest.mark.parametrize("narrow", [mx.float16, mx.bfloat16], ids=["float16", "bfloat16"])

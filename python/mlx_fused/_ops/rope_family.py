@@ -96,7 +96,8 @@ def rope(
 ) -> mx.array:
     """Apply rotary positional encoding. Replaces ``mx.fast.rope``, and stays accurate far out.
 
-    Works under ``mx.grad``, ``mx.jvp``, ``mx.vmap`` and ``mx.compile``, and evaluates nothing.
+    Works under ``mx.grad``, ``mx.jvp``, ``mx.vmap`` and ``mx.compile``. It evaluates nothing,
+    unless ``dims``, ``base`` or ``scale`` is an array, which ``mx.fast.rope`` evaluates too.
 
     Args:
         a: ``[B, ..., T, D]``, with any strides.

@@ -58,7 +58,7 @@ class PoolCall:
         shapes = [(q_heads, self.size), (heads, self.size), (heads, self.v_size or self.size)]
         values = [rng.standard_normal((self.tokens, *shape)) for shape in shapes]
         for x in values if self.data == "flat groups" else ():
-            x[0::4], x[1::4], x[2::4] = 0.0, 3.0, -np.abs(x[2::4]) - 5
+            x[0::5], x[1::5], x[2::5], x[3::5] = 0.0, 3.0, -1.5, -np.abs(x[3::5]) - 5
         scale = 12_000 if self.data == "large" else 1
         q, k, v = (encode(np.clip(x * scale, -40_000, 40_000), dtype) for x in values)
         if self.data == "not finite":
