@@ -38,12 +38,14 @@ target_compile_options(project_options
 # NB_DOMAIN mlx lets mx.array cross between MLX's module and this one.
 nanobind_add_module(
   _ext NB_STATIC NB_DOMAIN mlx NB_SUPPRESS_WARNINGS NOMINSIZE
+  csrc/accelerate/changes.cpp
   csrc/accelerate/hooks.cpp
   csrc/accelerate/pattern.cpp
   csrc/accelerate/update.cpp
   csrc/backend/backend.cpp
   csrc/backend/cpu.cpp
   csrc/backend/threads.cpp
+  csrc/mlx_compat/rms_norm.cpp
   csrc/moe/ops.cpp
   csrc/moe/plan.cpp
   csrc/python/module.cpp

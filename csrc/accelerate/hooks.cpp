@@ -2,6 +2,9 @@
 //
 // While an attention module runs, its norm and RoPE modules return lazy ops of this library, and
 // its cache's update_and_fetch is one that fuses those. At any other time they all run stock.
+#include <algorithm>
+
+#include "csrc/accelerate/changes.h"
 #include "csrc/accelerate/watch.h"
 #include "csrc/python/arguments.h"
 #include "csrc/python/module.h"
@@ -26,39 +29,63 @@ nb::object call_stock(nb::handle stock, const nb::args& args, const nb::kwargs& 
   return nb::steal(result);
 }
 
-// Gives caches a fused update_and_fetch for as long as it lives.
-class PatchedCaches {
- public:
-  // `updates` maps each class of cache to its fused update, and a container of caches to None.
-  explicit PatchedCaches(nb::handle updates) : updates_(updates) {}
+// One of mlx-lm's classes of cache.
+struct CacheClass {
+  nb::object type;
+  nb::object fused_update;  // None for a container of caches.
+  Originals originals;
+};
 
-  ~PatchedCaches() {
-    for (const nb::object& cache : patched_) {
-      if (PyObject_SetAttr(cache.ptr(), name().ptr(), nullptr) != 0) {
-        PyErr_Clear();  // A nested attention module has removed it already.
+// Gives caches a fused update_and_fetch for as long as it lives.
+class FusedCaches {
+ public:
+  explicit FusedCaches(std::vector<CacheClass>& classes) : classes_(classes) {}
+
+  ~FusedCaches() {
+    for (const auto& [attributes, method] : installed_) {
+      if (PyDict_GetItem(attributes.ptr(), name().ptr()) == method.ptr()) {
+        PyDict_DelItem(attributes.ptr(), name().ptr());
       }
     }
   }
 
   void add(nb::handle argument) {
-    PyObject* update = PyDict_GetItem(updates_.ptr(), argument.type().ptr());
-    if (update == Py_None) {
+    const auto known = std::ranges::find_if(
+        classes_, [&](const CacheClass& one) { return one.type.is(argument.type()); });
+    if (known == classes_.end()) {
+      return;
+    }
+    if (known->fused_update.is_none()) {
       for (nb::handle cache : argument.attr("caches")) {
         add(cache);
       }
-    } else if (update && !is_new(argument)) {
-      nb::setattr(argument, name(), nb::steal(PyMethod_New(update, argument.ptr())));
-      patched_.push_back(nb::borrow(argument));
+    } else {
+      add_cache(argument, *known);
     }
   }
 
-  bool empty() const { return patched_.empty(); }
+  bool any() const { return any_; }
+
+  // Why the module is not fused, unless the update of a cache says otherwise.
+  const char* obstacle() const { return any_ ? "it does not update its cache" : obstacle_; }
 
  private:
-  // The call that makes a cache's arrays has nothing to fuse with, so all of it runs stock.
-  static bool is_new(nb::handle cache) {
+  void add_cache(nb::handle cache, CacheClass& known) {
     static const nb::handle keys = interned("keys");
-    return cache.attr(keys).is_none();
+    nb::dict attributes = attributes_of(cache);
+    PyObject* own = PyDict_GetItem(attributes.ptr(), name().ptr());
+    if (own && PyMethod_Check(own) && PyMethod_GET_FUNCTION(own) == known.fused_update.ptr()) {
+      any_ = true;  // An attention module around this one has installed it.
+    } else if (!known.originals.are_in_place(cache)) {
+      obstacle_ = "the update of its cache is patched";
+    } else if (cache.attr(keys).is_none()) {
+      obstacle_ = "its cache is empty";  // The call that makes its arrays has nothing to fuse with.
+    } else {
+      nb::object method = nb::steal(PyMethod_New(known.fused_update.ptr(), cache.ptr()));
+      attributes[name()] = method;
+      installed_.emplace_back(std::move(attributes), std::move(method));
+      any_ = true;
+    }
   }
 
   static nb::handle name() {
@@ -66,39 +93,58 @@ class PatchedCaches {
     return text;
   }
 
-  nb::handle updates_;
-  std::vector<nb::object> patched_;
+  std::vector<CacheClass>& classes_;
+  std::vector<std::pair<nb::dict, nb::object>> installed_;
+  bool any_ = false;
+  const char* obstacle_ = "it is given no cache of a known class";
 };
 
-nb::object call_attention(
-    nb::handle stock, nb::handle updates, const nb::args& args, const nb::kwargs& kwargs) {
-  PatchedCaches caches(updates);
-  if (!is_tracing()) {
-    for (nb::handle argument : args) {
-      caches.add(argument);
+struct AttentionHook {
+  nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
+    FusedCaches caches(classes);
+    const bool tracing = is_tracing();
+    if (!tracing) {
+      for (nb::handle argument : args) {
+        caches.add(argument);
+      }
+      for (const auto& item : kwargs) {
+        caches.add(item.second);
+      }
     }
-    for (const auto& item : kwargs) {
-      caches.add(item.second);
-    }
+    Watch watch = {nb::borrow<nb::dict>(state_of(args[0])), {}};
+    watch.note_obstacle(tracing ? "it runs inside a transform" : caches.obstacle());
+    struct Scope {
+      Watch* outer;
+      ~Scope() { Watch::current = outer; }
+    } scope = {std::exchange(Watch::current, caches.any() ? &watch : nullptr)};
+    return call_stock(stock, args, kwargs);
   }
-  Watch watch = {nb::borrow<nb::dict>(state_of(args[0])), {}};
-  struct Scope {
-    Watch* outer;
-    ~Scope() { Watch::current = outer; }
-  } scope = {std::exchange(Watch::current, caches.empty() ? nullptr : &watch)};
-  return call_stock(stock, args, kwargs);
-}
 
-// The [B, H, L, D] array that a module was called with, if an attention call is being watched.
-const mx::array* watched_heads(const nb::args& args) {
-  const mx::array* x = Watch::current && args.size() > 1 ? as_array(args[1]) : nullptr;
-  return x && x->ndim() == 4 && !is_tracing() ? x : nullptr;
-}
+  nb::object stock;
+  std::vector<CacheClass> classes;
+};
 
-nb::object call_rope(nb::handle stock, const nb::args& args, const nb::kwargs& kwargs) {
+// What the hooks of RoPE and norm modules share.
+struct StandIn {
+  // The [B, H, L, D] array that the module was called with, if an attention call is being watched
+  // and the module still computes what its state says.
+  const mx::array* watched_heads(const nb::args& args) {
+    const mx::array* x = Watch::current && args.size() > 1 ? as_array(args[1]) : nullptr;
+    const bool stands_in = x && x->ndim() == 4 && !is_tracing() &&
+        originals.are_in_place(args[0]) &&
+        (has_same_settings(args[0]) || nb::cast<bool>(read_again(args[0])));
+    return stands_in ? x : nullptr;
+  }
+
+  nb::object stock;
+  Originals originals;
+  nb::object read_again;  // Renews a module's state, or else unhooks it and returns False.
+};
+
+nb::object call_rope(StandIn& hook, const nb::args& args, const nb::kwargs& kwargs) {
   static const nb::handle offset_name = interned("offset");
   static const nb::handle native_name = interned("_native");
-  const mx::array* x = watched_heads(args);
+  const mx::array* x = hook.watched_heads(args);
   if (x && args.size() + kwargs.size() == 3) {
     const nb::handle given =
         args.size() == 3 ? args[2].ptr() : PyDict_GetItem(kwargs.ptr(), offset_name.ptr());
@@ -113,13 +159,13 @@ nb::object call_rope(nb::handle stock, const nb::args& args, const nb::kwargs& k
       }
     }
   }
-  return call_stock(stock, args, kwargs);
+  return call_stock(hook.stock, args, kwargs);
 }
 
-nb::object call_norm(nb::handle stock, const nb::args& args, const nb::kwargs& kwargs) {
+nb::object call_norm(StandIn& hook, const nb::args& args, const nb::kwargs& kwargs) {
   static const nb::handle weight_name = interned("weight");
   static const nb::handle eps_name = interned("eps");
-  const mx::array* x = args.size() + kwargs.size() == 2 ? watched_heads(args) : nullptr;
+  const mx::array* x = args.size() + kwargs.size() == 2 ? hook.watched_heads(args) : nullptr;
   const nb::handle stored = x ? PyDict_GetItem(args[0].ptr(), weight_name.ptr()) : nullptr;
   // With another dtype, the stock result would be promoted.
   if (const mx::array* weight = stored.is_valid() ? as_array(stored) : nullptr;
@@ -132,28 +178,39 @@ nb::object call_norm(nb::handle stock, const nb::args& args, const nb::kwargs& k
       // Stock MLX takes it, or says why not.
     }
   }
-  return call_stock(stock, args, kwargs);
+  return call_stock(hook.stock, args, kwargs);
 }
 
 // Makes `function` bind to an instance, as a function defined in a class does.
 template <typename Function>
 nb::object as_method(Function function) {
-  return nb::steal(PyInstanceMethod_New(nb::cpp_function(std::move(function)).ptr()));
+  // Without a name, functools.wraps would refuse it.
+  const nb::object named = nb::cpp_function(std::move(function), nb::name("__call__"));
+  return nb::steal(PyInstanceMethod_New(named.ptr()));
+}
+
+template <nb::object kCall(StandIn&, const nb::args&, const nb::kwargs&)>
+nb::object stand_in_call(nb::object stock, nb::handle originals, nb::object read_again) {
+  auto hook = std::make_shared<StandIn>(StandIn{stock, Originals(originals), read_again});
+  return as_method([hook](nb::args args, nb::kwargs kwargs) { return kCall(*hook, args, kwargs); });
+}
+
+// Each of `cache_classes` is a tuple of the members of a CacheClass.
+nb::object attention_call(nb::object stock, nb::handle cache_classes) {
+  auto hook = std::make_shared<AttentionHook>(AttentionHook{stock, {}});
+  for (nb::handle one : cache_classes) {
+    hook->classes.push_back({one[0], one[1], Originals(one[2])});
+  }
+  return as_method([hook](nb::args args, nb::kwargs kwargs) { return hook->call(args, kwargs); });
 }
 
 }  // namespace
 
 void define_hooks(nb::module_& module) {
-  module.def("attention_call", [](nb::object stock, nb::dict updates) {
-    return as_method(
-        [=](nb::args a, nb::kwargs k) { return call_attention(stock, updates, a, k); });
-  });
-  module.def("rope_call", [](nb::object stock) {
-    return as_method([=](nb::args a, nb::kwargs k) { return call_rope(stock, a, k); });
-  });
-  module.def("norm_call", [](nb::object stock) {
-    return as_method([=](nb::args a, nb::kwargs k) { return call_norm(stock, a, k); });
-  });
+  module.def("attention_call", attention_call);
+  module.def("rope_call", stand_in_call<call_rope>);
+  module.def("norm_call", stand_in_call<call_norm>);
+  module.def("remember_settings", remember_settings);
 }
 
 }  // namespace mlx_fused

@@ -1,5 +1,8 @@
 #include "csrc/accelerate/pattern.h"
 
+#include <map>
+
+#include "csrc/mlx_compat/rms_norm.h"
 #include "csrc/rope/lineage.h"
 #include "csrc/rope/primitive.h"
 
@@ -17,6 +20,16 @@ bool is_pending_head_swap(const mx::array& x) {
       static_cast<const mx::Transpose&>(x.primitive()).state() == std::vector{0, 2, 1, 3};
 }
 
+// The caller holds the GIL. Never destroyed: MLX's allocator may go first.
+const mx::array& ones(int size) {
+  static auto& by_size = *new std::map<int, mx::array>;
+  auto found = by_size.find(size);
+  if (found == by_size.end()) {
+    found = by_size.emplace(size, mx::array(std::vector(size, 1.0f).begin(), {size})).first;
+  }
+  return found->second;
+}
+
 uintptr_t id_of(const mx::array* x) { return x ? x->id() : 0; }
 
 }  // namespace
@@ -31,10 +44,25 @@ std::optional<Rotated> Rotated::match(const mx::array& x) {
     return std::nullopt;
   }
   return Rotated{
+      x.id(),
       x.primitive().stream(),
       {rope->call().rotation, *arrays[kAngles]},
       {rope->call().first_position, arrays[kPositions]},
       *arrays[kQ]};
+}
+
+std::optional<Rotated> Rotated::match_then_norm(const mx::array& x, const mx::array& normed) {
+  std::optional<Rotated> rotated = match(x);
+  if (!rotated || rotated->rotary.rotation.args.cos_factor != 1) {
+    return std::nullopt;
+  }
+  const std::optional<float> eps = match_weightless_rms_norm(normed, x);
+  if (!eps) {
+    return std::nullopt;
+  }
+  rotated->norm = &ones(x.shape(-1));
+  rotated->norm_eps = *eps;
+  return rotated;
 }
 
 bool Rotated::rotates_as(const Rotated& other) const {
@@ -47,7 +75,7 @@ void Rotated::absorb_norm(float only_eps) {
   const bool swapped = is_pending_head_swap(source);
   const mx::array& normed = swapped ? source.inputs()[0] : source;
   const RopePrimitive* rope = pending_rope(normed);
-  if (!rope || (only_eps >= 0 && rope->call().norm_eps != only_eps)) {
+  if (norm || !rope || (only_eps >= 0 && rope->call().norm_eps != only_eps)) {
     return;
   }
   const RopeArrays arrays = rope->by_buffer(normed.inputs());

@@ -12,11 +12,17 @@ struct Rotated {
   // Nothing, unless `x` is the pending result of rotate_heads.
   static std::optional<Rotated> match(const mx::array& x);
 
+  // The same for `x`, if `normed` is its RMSNorm without weights, as Llama 4's keys are. A rotation
+  // keeps a head's length, so that norm can just as well come first.
+  static std::optional<Rotated> match_then_norm(const mx::array& x, const mx::array& normed);
+
   bool rotates_as(const Rotated& other) const;
 
-  // Steps `source` back over a pending normalize_heads, if it has `only_eps` or that is negative.
+  // Steps `source` back over a pending normalize_heads, if it has `only_eps` or that is negative,
+  // and if there is no norm yet.
   void absorb_norm(float only_eps);
 
+  uintptr_t id;  // Of the result of rotate_heads.
   mx::Stream stream;
   Rotary rotary;
   Offset offset;

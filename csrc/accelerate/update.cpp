@@ -117,10 +117,19 @@ class Claim {
   int index_ = -1;
 };
 
-// The one other array that this call has rotated, if it was rotated as the keys were.
-nb::object take_query(Watch& watch, const mx::array& keys, std::optional<Rotated>& query) {
+// How the keys came to be, if they are one of this call's rotations, or the norm of one.
+std::optional<Rotated> match_keys(const Watch& watch, const mx::array& keys) {
+  std::optional<Rotated> key = Rotated::match(keys);
+  for (auto handle = watch.rotated.rbegin(); !key && handle != watch.rotated.rend(); ++handle) {
+    key = Rotated::match_then_norm(*as_array(*handle), keys);
+  }
+  return key;
+}
+
+// The one other array that this call has rotated, beside the keys.
+nb::object take_query(Watch& watch, const Rotated& key, std::optional<Rotated>& query) {
   std::vector<nb::object> others = std::exchange(watch.rotated, {});
-  std::erase_if(others, [&](nb::handle handle) { return as_array(handle)->id() == keys.id(); });
+  std::erase_if(others, [&](nb::handle handle) { return as_array(handle)->id() == key.id; });
   query = others.size() == 1 ? Rotated::match(*as_array(others[0])) : std::nullopt;
   return query ? others[0] : nb::object();
 }
@@ -142,7 +151,7 @@ nb::object update_cache(
   const auto give_up = [&](const std::string& why) {
     claim.revoke();
     if (watch) {
-      watch->status["obstacle"] = nb::str(why.c_str());
+      watch->note_obstacle(why.c_str());
     }
     return nb::none();
   };
@@ -150,7 +159,7 @@ nb::object update_cache(
     return give_up("");
   }
 
-  std::optional<Rotated> key = Rotated::match(keys);
+  std::optional<Rotated> key = match_keys(*watch, keys);
   const bool swapped = !key;  // MLA caches its rotated part as the values.
   if (swapped && !(key = Rotated::match(values))) {
     return give_up(
@@ -158,7 +167,7 @@ nb::object update_cache(
                                : "its keys change between RoPE and the cache");
   }
   std::optional<Rotated> query;
-  const nb::object query_handle = take_query(*watch, swapped ? values : keys, query);
+  const nb::object query_handle = take_query(*watch, *key, query);
   if (!query || !query->rotates_as(*key)) {
     return give_up("it does not rotate its queries as it does its keys, before the cache update");
   }
@@ -174,7 +183,7 @@ nb::object update_cache(
   }
   const mx::Stream s = key->stream;
   const bool in_place = claim.spend(k_side, v_side, index) && appends;
-  query->absorb_norm(-1);
+  query->absorb_norm(key->norm_eps);
   key->absorb_norm(query->norm_eps);
   const Norms norms = {query->norm, key->norm, std::max({query->norm_eps, key->norm_eps, 0.0f})};
   const Update update = {

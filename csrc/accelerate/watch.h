@@ -12,15 +12,25 @@ namespace mlx_fused {
 
 namespace nb = nanobind;
 
+// An attribute name that is hashed once.
+inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+inline nb::dict attributes_of(nb::handle object) {
+  static const nb::handle name = interned("__dict__");
+  return nb::borrow<nb::dict>(object.attr(name));
+}
+
 struct Watch {
   // The innermost attention call of this thread that has a cache to fuse with, or null.
   static inline thread_local Watch* current = nullptr;
 
+  void note_obstacle(const char* why) {
+    static const nb::handle name = interned("obstacle");
+    status[name] = nb::str(why);
+  }
+
   nb::dict status;                  // The module's own: gets "fused", or the last "obstacle".
   std::vector<nb::object> rotated;  // The handles that its RoPE modules have returned.
 };
-
-// An attribute name that is hashed once.
-inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 }  // namespace mlx_fused

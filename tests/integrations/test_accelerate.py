@@ -15,11 +15,11 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import architectures
-from architectures import build, decode
+from architectures import decode
 from helpers import address, distance, primitives, same_bits
 from mlx_fused import Rotary, accelerate, restore
+from small_models import LAYERS, assert_close, small, tokens
 
-FUSED = "llama qwen3 gemma3_text gpt_oss deepseek_v3 phi3 olmo2 cohere2 qwen3_next glm4 llama4"
 CACHES = {
     "plain": (1, caches.KVCache),
     "rotating": (1, partial(caches.RotatingKVCache, 8, keep=2)),
@@ -32,9 +32,9 @@ CACHES = {
 
 def pair(name="qwen3", **changes):
     """A stock model, and its accelerated twin."""
-    fused = build(name, **changes)
+    fused = small(name, **changes)
     accelerate(fused)
-    return build(name, **changes), fused
+    return small(name, **changes), fused
 
 
 @pytest.fixture(scope="module")
@@ -42,23 +42,8 @@ def models():
     return pair()
 
 
-def tokens(batch, length, seed=0):
-    return (mx.arange(batch * length).reshape(batch, length) * 7 + 13 * seed) % 100
-
-
 def new_cache(kind):
-    return [CACHES[kind][1]() for _ in range(architectures.LAYERS)]
-
-
-def assert_close(a, b, tolerance=1e-4):
-    assert distance(a, b) < tolerance * mx.abs(b).max().item()
-
-
-@pytest.mark.parametrize("name", FUSED.split())
-def test_architecture_is_fused_and_keeps_its_logits(device, name):
-    outcome = architectures.check(build(name))
-    assert outcome.launches > 0
-    assert outcome.is_right()
+    return [CACHES[kind][1]() for _ in range(LAYERS)]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +55,7 @@ def test_architecture_is_fused_and_keeps_its_logits(device, name):
     ],
 )
 def test_layer_that_cannot_be_fused_runs_as_before_and_the_report_says_why(name, changes, reason):
-    outcome = architectures.check(build(name, **changes))
+    outcome = architectures.check(small(name, **changes))
     assert (outcome.report.fused, outcome.launches, outcome.difference) == ([], 0, 0)
     assert str(outcome.report).startswith(
         f"mlx-fused: 0 of 2 attention layers fused\n  2 skipped: {reason}"
@@ -89,7 +74,7 @@ def test_step_has_no_stock_rope_cache_update_or_head_norm(backend, name):
 
     (stock_norms, stock_nodes), (norms, nodes) = map(step, pair(name))
     assert stock_nodes
-    assert (norms, nodes) == (stock_norms - 2 * architectures.LAYERS, set())
+    assert (norms, nodes) == (stock_norms - 2 * LAYERS, set())
 
 
 @pytest.mark.parametrize("kind", CACHES)
@@ -98,13 +83,16 @@ def test_step_has_no_stock_rope_cache_update_or_head_norm(backend, name):
 def test_each_cache_is_fused_and_keeps_its_class_and_state(device, models, kind, lazy):
     batch, results = CACHES[kind][0], []
     for model in models:
-        cache, logits = new_cache(kind), []
+        cache, logits, launches = new_cache(kind), [], []
         for step, length in enumerate([3, *[1] * 14]):
             logits.append(model(tokens(batch, length, step), cache=cache)[:, -1])
             if not lazy:
-                fused = primitives(logits[-1]).count("RopeCache")
-                assert fused == (2 if model is models[1] and step > 1 else fused)
+                launches.append(primitives(logits[-1]).count("RopeCache"))
                 mx.eval(logits)
+        # The prompt makes a cache's arrays. A rotating cache makes them just long enough, and grows
+        # in the first step.
+        stock_calls = 15 if model is models[0] else 2 if "rotating" in kind else 1
+        assert launches == ([] if lazy else [0] * stock_calls + [2] * (15 - stock_calls))
         results.append((mx.stack(logits), cache[1]))
     (expected, stock_cache), (got, cache) = results
     # A last-bit difference in a key can move it to the next quantization step.
@@ -200,7 +188,7 @@ class Meddling(llama.Attention):
 
 @pytest.mark.parametrize("victim", ["q", "k", "v", "rotated q", "rotated k"])
 def test_model_that_changes_an_array_in_place_keeps_its_logits(victim):
-    model = build("llama")
+    model = small("llama")
     for layer in model.layers:
         layer.self_attn.__class__, layer.self_attn.victim = Meddling, victim
     outcome = architectures.check(model)
@@ -209,7 +197,7 @@ def test_model_that_changes_an_array_in_place_keeps_its_logits(victim):
 
 
 def test_twice_is_harmless_and_restore_undoes_it():
-    model = build("qwen3")
+    model = small("qwen3")
     classes, expected = [type(module) for module in model.modules()], decode(model)[0]
     assert accelerate(model) == accelerate(model)
     assert accelerate(model).fused == [f"model.layers.{i}.self_attn" for i in range(2)]
@@ -218,13 +206,6 @@ def test_twice_is_harmless_and_restore_undoes_it():
     restore(model)
     assert [type(module) for module in model.modules()] == classes
     assert same_bits(decode(model)[0], expected)
-
-
-def test_changing_a_rope_module_afterwards_takes_effect():
-    stock, fused = pair()
-    for model in (stock, fused):
-        model.layers[0].self_attn.rope.scale = 0.25
-    assert_close(decode(fused)[0], decode(stock)[0])
 
 
 def test_copied_model_is_accelerated_and_independent(models):
@@ -270,4 +251,4 @@ def test_anything_but_a_module_is_refused():
     with pytest.raises(
         TypeError, match=r"\[accelerate\] model must be an mlx.nn.Module, but got tuple"
     ):
-        accelerate((build("llama"), "tokenizer"))
+        accelerate((small("llama"), "tokenizer"))

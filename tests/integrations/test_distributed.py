@@ -7,9 +7,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from architectures import build, decode
+from architectures import decode
 from helpers import distance
 from mlx_fused import accelerate
+from small_models import small
 from toolchain import ROOT, run
 
 
@@ -21,7 +22,7 @@ def test_sharded_model_gives_the_logits_of_one_process(tmp_path):
     flags += ["--env", f"PYTHONPATH={os.pathsep.join([str(ROOT / 'tests'), *sys.path[1:]])}"]
     run(sys.executable, "-c", launch, *flags, sys.executable, __file__, tmp_path, timeout=120)
     with mx.stream(mx.cpu):
-        expected = decode(build("qwen3"))[0]
+        expected = decode(small())[0]
     for rank in range(2):
         result = mx.load(str(tmp_path / f"{rank}.npz"))
         assert result["launches"].item() == 2
@@ -30,7 +31,7 @@ def test_sharded_model_gives_the_logits_of_one_process(tmp_path):
 
 if __name__ == "__main__":
     mx.set_default_device(mx.Device(mx.cpu))
-    group, model = mx.distributed.init(strict=True, backend="ring"), build("qwen3")
+    group, model = mx.distributed.init(strict=True, backend="ring"), small()
     model.shard(group)
     accelerate(model)
     logits, launches = decode(model)

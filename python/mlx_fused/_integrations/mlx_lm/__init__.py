@@ -4,9 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
-
-from . import hooks
+from . import hooks, trial
 
 # caches.py repeats the bookkeeping of these releases.
 _MLX_LM_SERIES = "0.32."
@@ -26,12 +24,15 @@ class Report:
         return "\n".join(lines + [f"  {count} skipped: {why}" for why, count in reasons.items()])
 
 
-def _modules(op: str, model: Any) -> list[tuple[str, Any]]:
+Report.__module__ = "mlx_fused._accelerate"  # The name that pickles have for it.
+
+
+def _modules(op: str, model: Any) -> dict[str, Any]:
     import mlx.nn as nn
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"[{op}] model must be an mlx.nn.Module, but got {type(model).__name__}.")
-    return model.named_modules()[::-1]  # type: ignore[no-any-return]
+    return dict(model.named_modules()[::-1])
 
 
 def _mlx_lm_version() -> str:
@@ -42,66 +43,45 @@ def _mlx_lm_version() -> str:
     return str(mlx_lm.__version__)
 
 
-def _dry_run(model: Any, modules: list[Any]) -> bool:
-    """Builds, but does not evaluate, a prompt and a decoding step. False if the model refuses."""
-    from mlx_lm.models.cache import make_prompt_cache
-
-    # Dropout would draw from the random state.
-    training = [module for module in modules if module.training]
-    try:
-        for module in training:
-            module._training = False
-        cache = make_prompt_cache(model)
-        for _ in range(3):
-            model(mx.zeros((1, 1), mx.int32), cache=cache)
-    except Exception:  # It is not called as a language model is, which is no fault.
-        return False
-    finally:
-        for module in training:
-            module._training = True
-    return True
-
-
 def accelerate(model: Any) -> Report:
     """Make the layers of an mlx-lm model rotate Q and K and update their caches in one launch.
 
     The model is changed in place, and its parameters are not. Any single call that cannot be
-    fused runs as before. Calling this twice is harmless.
+    fused runs as before, and so does any code that you patch. Calling this twice is harmless. If
+    it raises, the model is as it was.
 
     Returns:
-        A report that prints as a summary. ``report.fused`` lists the paths of the eligible
-        modules, and ``report.skipped`` maps the path of each other attention module to the reason.
+        A report that prints as a summary. ``report.fused`` lists the paths of the modules that a
+        decoding step fuses, and ``report.skipped`` maps the path of each other attention module to
+        the reason.
     """
     named = _modules("accelerate", model)
     version = _mlx_lm_version()
-    restore(model)
-    layers: dict[str, hooks.Layer] = {}
-    skipped: dict[str, str] = {}
-    for path, module in named:
-        try:
-            if not hooks.is_attention(module):
-                continue
-            if not version.startswith(_MLX_LM_SERIES):
-                raise hooks.Ineligible(f"it needs mlx-lm {_MLX_LM_SERIES}x, and this is {version}")
-            layers[path] = hooks.hook(module)
-        except hooks.Ineligible as reason:
-            skipped[path] = str(reason)
+    with trial.undoing(list(named.values()), only_on_failure=True):
+        restore(model)
+        layers: dict[str, hooks.Layer] = {}
+        skipped: dict[str, str] = {}
+        for path, module in named.items():
+            try:
+                if not hooks.is_attention(module):
+                    continue
+                if not version.startswith(_MLX_LM_SERIES):
+                    needed = f"it needs mlx-lm {_MLX_LM_SERIES}x, and this is {version}"
+                    raise hooks.Ineligible(needed)
+                layers[path] = hooks.Layer.read(module)
+            except hooks.Ineligible as reason:
+                skipped[path] = str(reason)
 
-    # Whether a layer can be fused depends on what its code does between RoPE and the cache.
-    if layers and _dry_run(model, [module for _, module in named]):
-        idle = {
-            path: one.status["obstacle"] for path, one in layers.items() if not one.status["fused"]
-        }
-        skipped |= idle
-        layers = {path: layer for path, layer in layers.items() if path not in idle}
-        needed = {id(module) for layer in layers.values() for module in layer.modules}
-        for _, module in named:
-            if id(module) not in needed:
-                hooks.unhook(module)
-    return Report(list(layers), skipped)
+        obstacles = trial.find_obstacles(named, layers)
+        for path, layer in layers.items():
+            if obstacle := obstacles[path]:
+                skipped[path] = obstacle
+            else:
+                layer.hook()
+    return Report([path for path in layers if path not in skipped], skipped)
 
 
 def restore(model: Any) -> None:
     """Undo ``accelerate``. The model's caches stay usable."""
-    for _, module in _modules("restore", model):
+    for module in _modules("restore", model).values():
         hooks.unhook(module)

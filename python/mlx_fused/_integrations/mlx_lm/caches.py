@@ -6,11 +6,13 @@ update has to run instead. They are on the path of every layer of every step, so
 
 from collections.abc import Callable
 from functools import cache as memoized
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from ..._extension import ext
+from ..._patches import Original, function_of, is_method_of
 
 # A row that tells ext.update_cache not to fuse.
 _REBUILD = -1
@@ -81,16 +83,25 @@ def _batch_rotating(cache: Any, keys: mx.array, values: mx.array) -> Any:
 
 
 @memoized
-def updates() -> dict[type, Callable[..., Any] | None]:
-    """By exact class, since a subclass may update itself in any way. None marks a container."""
+def classes() -> list[tuple[type, Callable[..., Any] | None, list[Original]]]:
+    """Each class, its fused update, and the functions that this stands in for.
+
+    A cache has to be of exactly that class, since a subclass may update itself in any way.
+    """
     from mlx_lm.models import cache
 
-    return {
-        cache.KVCache: _plain,
-        cache.ChunkedKVCache: _chunked,
-        cache.QuantizedKVCache: _quantized,
-        cache.BatchKVCache: _batch,
-        cache.RotatingKVCache: _rotating,
-        cache.BatchRotatingKVCache: _batch_rotating,
-        cache.CacheList: None,
-    }
+    def methods(cls: type, *more: str) -> list[Original]:
+        names = ("update_and_fetch", "keys_and_values", *more)
+        return [(None, name, partial(is_method_of, cls, name)) for name in names]
+
+    rotating, batch_rotating = cache.RotatingKVCache, cache.BatchRotatingKVCache
+    quantize = function_of(mx, "quantize")
+    return [
+        (cache.KVCache, _plain, methods(cache.KVCache)),
+        (cache.ChunkedKVCache, _chunked, methods(cache.ChunkedKVCache)),
+        (cache.QuantizedKVCache, _quantized, [*methods(cache.QuantizedKVCache), quantize]),
+        (cache.BatchKVCache, _batch, methods(cache.BatchKVCache)),
+        (rotating, _rotating, methods(rotating, "_update_in_place")),
+        (batch_rotating, _batch_rotating, methods(batch_rotating, "_update_in_place")),
+        (cache.CacheList, None, []),  # A container of caches.
+    ]

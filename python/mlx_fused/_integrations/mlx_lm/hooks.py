@@ -5,73 +5,135 @@ A subclass leaves parameters, names and isinstance as they were. csrc/accelerate
 
 import copy
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
 
 from ..._extension import ext
 from ..._ops.rotary import Rotary
+from ..._patches import caller_of, function_of, is_from_mlx, is_method_of, is_native
 from . import caches
 
-# What a hooked module keeps for its hook: a Layer's status, a Rotary, or what a norm adds to its
-# weight.
+# What a hooked module keeps for its hook: an attention module's status, a Rotary, or what a norm
+# adds to its weight.
 _STATE = "_mlx_fused"
+
+# The module's attributes at the time that its state was worked out. The extension writes it.
+_SETTINGS = "_mlx_fused_settings"
 
 
 class Ineligible(Exception):
     """Why a module cannot be fused."""
 
 
-@dataclass(frozen=True)
-class Layer:
-    modules: list[Any]
-    status: dict[str, Any]  # Whether a call has been "fused", and the last "obstacle" to that.
+def _read_rope(module: Any) -> Rotary:
+    name, owner = type(module).__name__, caller_of(type(module))
+    if is_from_mlx(owner) and not is_method_of(owner, "__call__", owner.__call__):
+        raise Ineligible(f"its {name} is patched")
+    if not is_native("rope", mx.fast.rope):
+        raise Ineligible("mx.fast.rope is patched")
+    try:
+        return Rotary.from_module(module)
+    except (TypeError, ValueError) as error:
+        raise Ineligible(f"no Rotary describes its {name}") from error
+
+
+def _read_norm(module: Any) -> float:
+    """What an RMSNorm adds to its weight: 0, or 1 as in Gemma."""
+    owner, weight = caller_of(type(module)), module.get("weight")
+    # A class or a patch of the user's has to run, even if it computes the same.
+    if not (is_from_mlx(owner) and is_method_of(owner, "__call__", owner.__call__)):
+        raise Ineligible("it is not MLX's or mlx-lm's own")
+    is_vector = isinstance(weight, mx.array) and weight.ndim == 1
+    if len(module) != 1 or not is_vector or not isinstance(getattr(module, "eps", None), float):
+        raise Ineligible("it has more or less than a weight and an epsilon")
+
+    # Models define norm classes of their own, so this asks what the module computes.
+    x = mx.sin(mx.arange(2.0 * weight.size)).reshape(1, 1, 2, weight.size) + 0.5
+    x = x * mx.array([[1], [module.eps**0.5 or 1]])
+    twin = copy.copy(module)
+    unhook(twin)
+    twin["weight"] = weight = mx.cos(mx.arange(float(weight.size)))
+    try:
+        normed = twin(x)
+        for shift in (0.0, 1.0):
+            if mx.allclose(normed, mx.fast.rms_norm(x, weight + shift, module.eps), 1e-5, 1e-6):
+                return shift
+    except (TypeError, ValueError) as error:
+        raise Ineligible("it does not take heads alone") from error
+    raise Ineligible("it is not an RMSNorm")
+
+
+_READERS = {"rope": _read_rope, "norm": _read_norm}
+
+
+def _read_again(role: str, module: Any) -> bool:
+    """Renews the state of a module that has been changed, or else lets it run stock."""
+    try:
+        _set_state(module, _READERS[role](module))
+    except Ineligible:
+        unhook(module)
+        return False
+    return True
 
 
 def _hooked_call(stock: type, role: str) -> object:
     if role == "attention":
-        return ext.attention_call(stock, caches.updates())
-    return ext.rope_call(stock) if role == "rope" else ext.norm_call(stock)
+        return ext.attention_call(stock, caches.classes())
+    make, op = (ext.rope_call, "rope") if role == "rope" else (ext.norm_call, "rms_norm")
+    call = (stock, "__call__", partial(is_method_of, caller_of(stock), "__call__"))
+    return make(stock, [call, function_of(mx.fast, op)], partial(_read_again, role))
 
 
 def _blank(stock: type, role: str) -> Any:
     return dict.__new__(_subclass(stock, role))
 
 
+_blank.__module__ = "mlx_fused._accelerate.hooks"  # The name that pickles have for it.
+
+
 @cache
 def _subclass(stock: Any, role: str) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         """Pickle finds classes by name, which would give the stock one."""
-        return _blank, (stock, role), vars(self), None, iter(self.items())
+        attributes = {name: value for name, value in vars(self).items() if name != _SETTINGS}
+        return _blank, (stock, role), attributes, None, iter(self.items())
 
-    def __setattr__(self: Any, name: str, value: Any) -> None:
-        """A RoPE module that is changed no longer matches its Rotary, so it runs stock."""
-        if role == "rope" and name != "_training":
-            unhook(self)
-        stock.__setattr__(self, name, value)
-
+    hook = _hooked_call(stock, role)
     members = {
-        "__call__": _hooked_call(stock, role),
+        "__call__": hook,
         "__reduce_ex__": __reduce_ex__,
-        "__setattr__": __setattr__,
         "__module__": stock.__module__,
+        "_mlx_fused_hook": hook,
         "_stock_class": stock,
     }
     return type(stock.__name__, (stock,), members)
 
 
+def _set_state(module: Any, state: object) -> None:
+    vars(module)[_STATE] = state
+    ext.remember_settings(module)
+
+
 def _attach(module: Any, role: str, state: object) -> None:
     unhook(module)
-    vars(module)[_STATE] = state
+    if role == "attention":
+        vars(module)[_STATE] = state
+    else:
+        _set_state(module, state)
     object.__setattr__(module, "__class__", _subclass(module.__class__, role))
 
 
 def unhook(module: Any) -> None:
     if stock := vars(type(module)).get("_stock_class"):
         object.__setattr__(module, "__class__", stock)
-        del vars(module)[_STATE]
+        # A subclass that the user made of a hooked class still reaches its hook.
+        if not hasattr(stock, "_stock_class"):
+            del vars(module)[_STATE]
+            vars(module).pop(_SETTINGS, None)
 
 
 def _children(module: Any) -> list[Any]:
@@ -93,49 +155,31 @@ def is_attention(module: Any) -> bool:
     return bool(named and children) and not any(map(is_attention, children))
 
 
-def _weight_shift(module: Any) -> float | None:
-    """What an RMSNorm adds to its weight: 0, or 1 as in Gemma. None for any other module."""
-    if list(module) != ["weight"] or not isinstance(getattr(module, "eps", None), float):
-        return None
-    if not isinstance(module["weight"], mx.array) or module["weight"].ndim != 1:
-        return None
-    # Models define norm classes of their own, so this asks what the module computes.
-    size = module["weight"].size
-    x = mx.sin(mx.arange(2.0 * size)).reshape(1, 1, 2, size) + 0.5
-    x = x * mx.array([[1], [module.eps**0.5 or 1]])
-    twin = copy.copy(module)
-    twin["weight"] = weight = mx.cos(mx.arange(float(size)))
-    try:
-        normed = twin(x)
-        matches = (
-            s
-            for s in (0.0, 1.0)
-            if mx.allclose(normed, mx.fast.rms_norm(x, weight + s, module.eps), 1e-5, 1e-6)
-        )
-        return next(matches, None)
-    except (TypeError, ValueError):
-        return None
+@dataclass(frozen=True)
+class Layer:
+    """An attention module, and the role and state of each child that a hook can stand in for."""
 
+    attention: Any
+    children: list[tuple[Any, str, object]]
 
-def hook(attention: Any) -> Layer:
-    children = _children(attention)
-    ropes = [child for child in children if _is_rope(child)]
-    if not ropes:
-        raise Ineligible("it has no RoPE module")
-    try:
-        rotaries = [Rotary.from_module(rope) for rope in ropes]
-    except (TypeError, ValueError) as error:
-        names = ", ".join(sorted({type(rope).__name__ for rope in ropes}))
-        raise Ineligible(f"no Rotary describes its {names}") from error
-    for rope, rotary in zip(ropes, rotaries, strict=True):
-        _attach(rope, "rope", rotary)
+    @classmethod
+    def read(cls, attention: Any) -> "Layer":
+        """Changes nothing. Raises Ineligible."""
+        modules = _children(attention)
+        children: list[tuple[Any, str, object]]
+        children = [(rope, "rope", _read_rope(rope)) for rope in modules if _is_rope(rope)]
+        if not children:
+            raise Ineligible("it has no RoPE module")
+        for module in modules:
+            if "norm" in type(module).__name__.lower():
+                with suppress(Ineligible):  # This norm then runs stock, before the fused op.
+                    children.append((module, "norm", _read_norm(module)))
+        return cls(attention, children)
 
-    layer = Layer(
-        [attention, *ropes], {"fused": False, "obstacle": "it is given no cache of a known class"}
-    )
-    for child in children:
-        if "norm" in type(child).__name__.lower() and (shift := _weight_shift(child)) is not None:
-            _attach(child, "norm", shift)
-            layer.modules.append(child)
-    _attach(attention, "attention", layer.status)
-    return layer
+    def hook(self) -> dict[str, Any]:
+        """Returns its status: whether a call has been "fused", and the last "obstacle" to that."""
+        status = {"fused": False, "obstacle": "a decoding step does not run it"}
+        for child in self.children:
+            _attach(*child)
+        _attach(self.attention, "attention", status)
+        return status

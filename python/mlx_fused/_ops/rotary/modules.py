@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..._patches import caller_of, is_from_mlx, is_method_of
 from .settings import DYNAMIC_NTK
 
 Arguments = dict[str, Any]
@@ -43,15 +44,18 @@ _READERS: dict[str, Callable[[Any], Arguments]] = {
 
 
 def arguments_from_module(module: object) -> Arguments:
-    # The subclass that accelerate gives a module computes the same.
-    stock = vars(type(module)).get("_stock_class", type(module))
-    owner = next((cls for cls in stock.__mro__ if "__call__" in vars(cls)), stock)
-    known = owner.__module__.partition(".")[0] in ("mlx", "mlx_lm")
+    owner = caller_of(type(module))
+    known = is_from_mlx(owner)
     if known and owner.__name__ == "DynamicNTKScalingRoPE":
         raise ValueError(f"[Rotary.from_module] {DYNAMIC_NTK}.")
     if not known or owner.__name__ not in _READERS:
         raise TypeError(
             f"[Rotary.from_module] module must be one of {', '.join(_READERS)} from MLX or mlx-lm, "
             f"but got {type(module).__name__}."
+        )
+    if not is_method_of(owner, "__call__", owner.__call__):
+        raise TypeError(
+            f"[Rotary.from_module] {owner.__name__}.__call__ has been patched, so its rotation is "
+            "not known; describe it with Rotary(...)."
         )
     return _READERS[owner.__name__](module)

@@ -1,0 +1,213 @@
+"""Whatever a user changes in a model, a cache or MLX still runs under accelerate."""
+
+import functools
+import pickle
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.models import cache as caches
+from mlx_lm.models import rope_utils
+
+from architectures import decode
+from helpers import primitives
+from mlx_fused import Rotary, accelerate, restore
+from small_models import assert_close, small, tokens
+
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
+
+
+def halving(function):
+    """Changes the result, and wears the names of the original, as a decorator's patch does."""
+
+    @functools.wraps(function)
+    def patch(*arguments, **options):
+        result = function(*arguments, **options)
+        return (result[0], result[1] / 2) if isinstance(result, tuple) else result / 2
+
+    return patch
+
+
+def run(model, make_cache=caches.KVCache):
+    """The logits of a prompt and four steps, and the fused launches of the last."""
+    cache, logits = [make_cache() for _ in model.layers], []
+    for step, length in enumerate((3, 1, 1, 1, 1)):
+        mx.eval(logits)
+        logits.append(model(tokens(1, length, step), cache=cache))
+    return mx.concatenate(logits, axis=1), primitives(logits[-1]).count("RopeCache")
+
+
+ROTATING = functools.partial(caches.RotatingKVCache, 6)
+BATCHED = functools.partial(caches.BatchKVCache, [0])
+
+# What is patched, the cache to run with, and the layers that still fuse.
+PATCHES = {
+    "KVCache.update_and_fetch": (caches.KVCache, "update_and_fetch", caches.KVCache, 0),
+    "KVCache.keys_and_values": (caches.KVCache, "keys_and_values", caches.KVCache, 0),
+    "BatchKVCache.update_and_fetch": (caches.BatchKVCache, "update_and_fetch", BATCHED, 0),
+    "RotatingKVCache._update_in_place": (caches.RotatingKVCache, "_update_in_place", ROTATING, 0),
+    "RoPE.__call__": (nn.RoPE, "__call__", caches.KVCache, 0),
+    "mx.fast.rope": (mx.fast, "rope", caches.KVCache, 0),
+    "RMSNorm.__call__": (nn.RMSNorm, "__call__", caches.KVCache, 2),
+    "mx.fast.rms_norm": (mx.fast, "rms_norm", caches.KVCache, 2),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize("early", [True, False], ids=["before accelerate", "after it"])
+def test_patch_takes_effect(monkeypatch, name, early):
+    owner, attribute, make_cache, still_fused = PATCHES[name]
+    model, unpatched = small(), run(small(), make_cache)[0]
+    if not early:
+        accelerate(model)
+    monkeypatch.setattr(owner, attribute, halving(getattr(owner, attribute)))
+    if early:
+        accelerate(model)
+    (got, launches), expected = run(model, make_cache), run(small(), make_cache)[0]
+    assert not mx.allclose(expected, unpatched, atol=1e-3)
+    assert_close(got, expected)
+    assert launches == still_fused
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_layers_fuse_again_once_a_patch_is_gone(monkeypatch, name):
+    owner, attribute, make_cache, _ = PATCHES[name]
+    model = small()
+    accelerate(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, attribute, halving(getattr(owner, attribute)))
+        run(model, make_cache)
+    got, launches = run(model, make_cache)
+    assert_close(got, run(small(), make_cache)[0])
+    assert launches == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("KVCache.update_and_fetch", "the update of its cache is patched"),
+        ("RoPE.__call__", "its RoPE is patched"),
+        ("mx.fast.rope", "mx.fast.rope is patched"),
+    ],
+)
+def test_report_names_the_patch_that_keeps_a_layer_stock(monkeypatch, name, reason):
+    owner, attribute, *_ = PATCHES[name]
+    monkeypatch.setattr(owner, attribute, halving(getattr(owner, attribute)))
+    assert list(accelerate(small()).skipped.values()) == [reason] * 2
+
+
+@pytest.mark.parametrize("method", ["update_and_fetch", "keys_and_values"])
+def test_patch_on_one_cache_runs_and_stays(method):
+    made = []
+
+    def make_cache():
+        cache = caches.KVCache()
+        if len(made) % 2 == 0:
+            setattr(cache, method, halving(getattr(cache, method)))
+        made.append((cache, vars(cache).get(method)))
+        return cache
+
+    model = small()
+    accelerate(model)
+    got, launches = run(model, make_cache)
+    assert_close(got, run(small(), make_cache)[0])
+    assert launches == 1
+    assert all(vars(cache).get(method) is patch for cache, patch in made)
+
+
+def test_norm_class_of_the_user_runs_even_if_it_computes_the_same():
+    calls = []
+
+    class WatchedNorm(nn.RMSNorm):
+        def __call__(self, x):
+            calls.append(x.shape)
+            return super().__call__(x)
+
+    model = small()
+    model.layers[0].self_attn.k_norm.__class__ = WatchedNorm
+    accelerate(model)
+    calls.clear()
+    assert run(model)[1] == 2
+    assert len(calls) == 5
+
+
+def test_subclass_of_a_hooked_class_runs_before_and_after_restore():
+    stock, model = small(), small()
+    accelerate(model)
+    for one in (stock, model):
+        attention = one.layers[0].self_attn
+        attention.__class__ = type(
+            "Halved", (type(attention),), {"__call__": halving(type(attention).__call__)}
+        )
+    expected = run(stock)[0]
+    assert len(accelerate(model).fused) == run(model)[1] == 2
+    assert_close(run(model)[0], expected)
+    restore(model)
+    assert_close(run(model)[0], expected)
+
+
+def write_to_freqs(attention):
+    attention.rope._freqs[3:] = 2.0
+
+
+def replace_rope(attention):
+    attention.rope = nn.RoPE(32, base=7.0)
+
+
+CHANGES = {
+    "an update": lambda a: a.rope.update({"_freqs": a.rope._freqs * 4}),
+    "an item": lambda a: a.rope.__setitem__("_freqs", a.rope._freqs * 4),
+    "an attribute": lambda a: setattr(a.rope, "traditional", True),
+    "an attribute, past __setattr__": lambda a: vars(a.rope).update(traditional=True),
+    "a write in place": write_to_freqs,
+    "a norm's epsilon": lambda a: setattr(a.k_norm, "eps", 0.5),
+    "a norm's weight": lambda a: a.q_norm.update({"weight": -a.q_norm.weight}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_change_to_a_module_takes_effect_and_the_layer_stays_fused(device, change):
+    stock, model = small(rope_scaling=LLAMA_3), small(rope_scaling=LLAMA_3)
+    accelerate(model)
+    before = run(model)[0]
+    for one in (stock, model):
+        CHANGES[change](one.layers[0].self_attn)
+    (got, launches), expected = run(model), run(stock)[0]
+    assert not mx.allclose(expected, before, atol=1e-3)
+    assert_close(got, expected)
+    assert launches == 2
+
+
+def test_change_that_a_pickle_holds_takes_effect():
+    stock, model = small(rope_scaling=LLAMA_3), small(rope_scaling=LLAMA_3)
+    accelerate(model)
+    for one in (stock, model):
+        CHANGES["an update"](one.layers[0].self_attn)
+    assert_close(decode(pickle.loads(pickle.dumps(model)))[0], decode(stock)[0])
+
+
+def shrink_dims(attention):
+    attention.rope.dims = 16
+
+
+@pytest.mark.parametrize("change", [replace_rope, shrink_dims])
+def test_rope_that_is_replaced_or_resized_takes_effect(change):
+    stock, model = small(), small()
+    accelerate(model)
+    for one in (stock, model):
+        change(one.layers[0].self_attn)
+    assert_close(run(model)[0], run(stock)[0])
+
+
+def test_rope_that_no_rotary_describes_any_more_runs_stock():
+    model = small(rope_scaling=LLAMA_3)
+    accelerate(model)
+    model.layers[0].self_attn.rope._freqs[0] = 0.0
+    assert run(model)[1] == 1
+
+
+@pytest.mark.parametrize("module", [nn.RoPE(8), rope_utils.YarnRoPE(8)], ids=["MLX", "mlx-lm"])
+def test_from_module_refuses_a_patched_class(monkeypatch, module):
+    monkeypatch.setattr(type(module), "__call__", halving(type(module).__call__))
+    with pytest.raises(TypeError, match=r"RoPE\.__call__ has been patched"):
+        Rotary.from_module(module)

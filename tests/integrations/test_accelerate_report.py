@@ -1,0 +1,188 @@
+"""The report of accelerate says what a step launches, and a failure leaves no trace."""
+
+import sys
+import types
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.models import cache as caches
+from mlx_lm.models import llama
+
+import architectures
+from helpers import primitives
+from mlx_fused import accelerate
+from small_models import small, tokens
+
+
+class Wrapper(nn.Module):
+    """As a vision-language model, it cannot be called with tokens alone."""
+
+    def __init__(self, language_model):
+        super().__init__()
+        self.language_model = language_model
+
+    def __call__(self, tokens, pixels, cache):
+        return self.language_model(tokens, cache=cache)
+
+
+class OwnCache(caches.KVCache):
+    pass
+
+
+def launches(model, cache=None):
+    cache = cache or caches.make_prompt_cache(model)
+    for length in (3, 1):
+        mx.eval(model(tokens(1, length), cache=cache))
+    return primitives(model(tokens(1, 1), cache=cache)).count("RopeCache")
+
+
+def reasons(report):
+    return set(report.skipped.values())
+
+
+@pytest.mark.parametrize(("name", "fused"), [("qwen3", 2), ("hunyuan_v1_dense", 0)])
+def test_model_inside_wrappers_is_reported_as_it_runs(name, fused):
+    model = small(name)
+    report = accelerate(Wrapper(Wrapper(model)))
+    assert len(report.fused) == launches(model) == fused
+    assert all(path.startswith("language_model.language_model.") for path in report.fused)
+
+
+def test_two_models_in_one_wrapper_are_both_fused():
+    both = Wrapper(small())
+    both.draft = small("llama")
+    assert len(accelerate(both).fused) == launches(both.draft) + launches(both.language_model) == 4
+
+
+@pytest.mark.parametrize("maker", ["the model", "the wrapper"])
+def test_caches_of_another_class_are_reported(maker):
+    whole = Wrapper(small())
+    owner = whole if maker == "the wrapper" else whole.language_model
+    owner.make_cache = lambda: [OwnCache(), OwnCache()]
+    report = accelerate(whole)
+    assert (report.fused, reasons(report)) == ([], {"it is given no cache of a known class"})
+    assert launches(whole.language_model, owner.make_cache()) == 0
+
+
+def test_caches_that_the_package_of_the_model_makes_are_the_ones_tried(monkeypatch):
+    beside = types.SimpleNamespace(make_prompt_cache=lambda model: [OwnCache(), OwnCache()])
+    monkeypatch.setitem(sys.modules, "engine.models.cache", beside)
+    model = small("llama")
+    model.__class__ = type("Model", (llama.Model,), {"__module__": "engine.models.llama.language"})
+    assert reasons(accelerate(model)) == {"it is given no cache of a known class"}
+
+
+def test_layer_that_no_trial_reaches_is_left_stock_with_the_error():
+    attention = small().layers[0].self_attn
+    stock_class, report = type(attention), accelerate(Wrapper(attention))
+    assert report.fused == []
+    assert reasons(report) == {
+        "a trial step raised AttributeError: 'Wrapper' object has no attribute 'layers'"
+    }
+    assert type(attention) is stock_class
+
+
+def test_layer_that_a_step_leaves_out_is_not_counted():
+    model = small()
+    model.spare = small().layers[0]
+    report = accelerate(model)
+    assert len(report.fused) == launches(model) == 2
+    assert report.skipped == {"spare.self_attn": "a decoding step does not run it"}
+
+
+def described(model):
+    return [
+        (type(m), {name: id(x) for name, x in (vars(m) | dict(m)).items()}) for m in model.modules()
+    ]
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.parametrize("where", ["make_cache", "a layer"])
+def test_interruption_leaves_the_model_as_it_was(accelerated, where):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model = small()
+    model.train()
+    if accelerated:
+        accelerate(model)
+    owner, name = (model, where) if where == "make_cache" else (model.layers[1], "mlp")
+    setattr(owner, name, interrupt)
+    before = described(model)
+    with pytest.raises(KeyboardInterrupt):
+        accelerate(model)
+    assert described(model) == before
+
+
+def test_trial_leaves_neither_state_nor_a_drawn_random_number():
+    class Remembering(llama.Model):
+        def __call__(self, inputs, cache=None):
+            self.last_inputs, self.calls = inputs, self.calls + 1
+            return self.dropout(super().__call__(inputs, cache))
+
+    model = small("llama")
+    model.__class__, model.calls, model.dropout = Remembering, 0, nn.Dropout()
+    model.train()
+    mx.random.seed(1)
+    assert len(accelerate(model).fused) == 2
+    drawn = mx.random.uniform()
+    mx.random.seed(1)
+    assert drawn == mx.random.uniform()
+    assert (model.calls, "last_inputs" in model) == (0, False)
+    assert all(module.training for module in model.modules())
+
+
+def test_model_that_never_ran_the_init_of_a_module_is_fused():
+    # As mlx-lm's recurrent_gemma is built.
+    model = architectures.build("recurrent_gemma")
+    del vars(model)["_training"]
+    assert len(accelerate(model).fused) == launches(model) > 0
+
+
+def test_llama4_is_fused_with_its_norm_after_rope(device):
+    model = architectures.build("llama4", use_qk_norm=True)
+    outcome = architectures.check(model)
+    assert outcome.is_right()
+    assert outcome.launches == 3 * len(model.layers) // 4
+
+
+class ChangingKeys(llama.Attention):
+    def __call__(self, x, mask=None, cache=None):
+        q, k, v = (
+            mx.unflatten(project(x), -1, (-1, 32)).swapaxes(1, 2)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = (self.rope(one, offset=cache.offset) for one in (q, k))
+        k, v = cache.update_and_fetch(self.change(k), v)
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
+        return self.o_proj(out.swapaxes(1, 2).flatten(2))
+
+
+def norm_over(x, axis):
+    return x * mx.rsqrt(x.square().mean(axis, keepdims=True) + 0.3)
+
+
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("change", "rope_scaling", "fused"),
+    [
+        pytest.param(lambda k: mx.fast.rms_norm(k, None, 0.3), None, 2, id="the norm"),
+        pytest.param(lambda k: mx.fast.rms_norm(k, None, 0.3), YARN, 0, id="after a gain"),
+        pytest.param(lambda k: mx.fast.rms_norm(k, k[0, 0, 0], 0.3), None, 0, id="weights"),
+        pytest.param(lambda k: mx.fast.rms_norm(k + 1, None, 0.3), None, 0, id="of another array"),
+        pytest.param(lambda k: norm_over(k, 1), None, 0, id="over the heads"),
+    ],
+)
+def test_only_a_norm_that_commutes_with_the_rotation_is_fused(
+    device, dtype, change, rope_scaling, fused
+):
+    model = small("llama", rope_scaling=rope_scaling)
+    model.set_dtype(dtype)
+    for layer in model.layers:
+        layer.self_attn.__class__, layer.self_attn.change = ChangingKeys, change
+    outcome = architectures.check(model)
+    assert outcome.difference < max(architectures.TOLERANCE, 8 * mx.finfo(dtype).eps)
+    assert outcome.launches == len(outcome.report.fused) == fused
