@@ -30,7 +30,8 @@ find_package(nanobind CONFIG REQUIRED)
 include(cmake/mlx.cmake)
 
 add_library(project_options INTERFACE)
-target_include_directories(project_options INTERFACE "${PROJECT_SOURCE_DIR}")
+target_include_directories(project_options INTERFACE "${PROJECT_SOURCE_DIR}"
+                                                     "${PROJECT_BINARY_DIR}/generated")
 # The kernels write out each fused multiply-add that they want.
 target_compile_options(project_options
                        INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off>)
@@ -45,26 +46,19 @@ nanobind_add_module(
   csrc/backend/backend.cpp
   csrc/backend/cpu.cpp
   csrc/backend/threads.cpp
+  csrc/mlx_compat/graph.cpp
   csrc/mlx_compat/rms_norm.cpp
-  csrc/moe/ops.cpp
-  csrc/moe/plan.cpp
-  csrc/python/module.cpp
-  csrc/python/ops.cpp
-  csrc/rope/call.cpp
-  csrc/rope/checks.cpp
-  csrc/rope/lineage.cpp
-  csrc/rope/locate.cpp
-  csrc/rope/ops.cpp
-  csrc/rope/overlap.cpp
-  csrc/rope/plan.cpp
-  csrc/rope/primitive.cpp
-  csrc/rope/rotation.cpp
-  csrc/rope/transforms.cpp)
+  csrc/module.cpp
+  csrc/paged/checks.cpp
+  csrc/paged/ordering.cpp
+  csrc/paged/overlap.cpp
+  csrc/paged/pool.cpp)
 target_link_libraries(_ext PRIVATE project_options mlx_fused::mlx Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _ext LIBRARY DESTINATION mlx_fused)
 
 set(HAS_CUDA False)
 set(HAS_METALLIB False)
+include(cmake/families.cmake)
 include(cmake/cpu.cmake)
 if(APPLE)
   include(cmake/metal.cmake)

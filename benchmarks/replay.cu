@@ -1,51 +1,51 @@
 // Times the CUDA kernels alone. A back end wraps the real one and notes each launch; the launches
 // are then replayed in a chain as one CUDA graph, which is how the peers are timed.
-#include <dlfcn.h>
+#include <cuda.h>
 
 #include <algorithm>
 #include <array>
 #include <vector>
 
 #include "csrc/backend/backend.h"
-#include "kernels/gpu/kernels_cuda.h"
 
 namespace mlx_fused {
+
+extern "C" CUfunction mlx_fused_cuda_function(const Launch& launch);
+
 namespace {
 
 constexpr int kReplays = 21;
 
 struct Noted {
-  const void* function;
-  uint32_t threadgroups;
-  uint32_t threads;
+  CUfunction function;
+  Grid grid;
   std::array<uintptr_t, kMaxBindings> buffers;
   std::vector<std::byte> args;
-  Options options;
-  Kernel kernel;
+  std::vector<std::byte> constants;
 };
 
 Backend* real;
 std::vector<Noted> noted;
+std::vector<mx::array> held;  // Scratch memory has to last until the replay.
 
 class Recorder : public Backend {
  public:
   const char* name() const override { return real->name(); }
-  uint32_t cells() const override { return real->cells(); }
+  uint32_t max_threadgroup_bytes() const override { return real->max_threadgroup_bytes(); }
   std::string describe() override { return real->describe(); }
   void allocate(mx::array& out, mx::Stream stream) override { real->allocate(out, stream); }
+  void hold(const mx::array& x, mx::Stream) override { held.push_back(x); }
   uintptr_t address(const mx::array& x) const override { return real->address(x); }
 
   void launch(const Launch& launch, mx::Stream stream) override {
     Noted& note = noted.emplace_back();
-    note.function = find_cuda_kernel(launch.kernel, launch.format, launch.options);
-    note.threadgroups = launch.threadgroups;
-    note.threads = launch.threads;
+    note.function = mlx_fused_cuda_function(launch);
+    note.grid = launch.grid;
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       note.buffers[i] = launch.bindings[i].array ? address(*launch.bindings[i].array) : 0;
     }
     note.args.assign(launch.args.begin(), launch.args.end());
-    note.options = launch.options;
-    note.kernel = launch.kernel;
+    note.constants.assign(launch.constants.begin(), launch.constants.end());
     real->launch(launch, stream);
   }
 };
@@ -54,9 +54,8 @@ __global__ void nothing() {}
 
 }  // namespace
 
-extern "C" Backend* mlx_fused_create_backend(const char* real_library) {
-  void* create = dlsym(dlopen(real_library, RTLD_NOW), "mlx_fused_create_backend");
-  real = reinterpret_cast<CreateBackend*>(create)("");
+extern "C" Backend* mlx_fused_create_backend(const char*, Backend* inner) {
+  real = inner;
   return new Recorder;
 }
 
@@ -66,12 +65,16 @@ extern "C" double replay(bool empty) {
   cudaStream_t stream;
   cudaStreamCreate(&stream);
   cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+  bool failed = false;
   for (Noted& n : noted) {
-    void* parameters[] = {n.buffers.data(), n.args.data(), &n.options, &n.kernel};
+    void* parameters[] = {n.buffers.data(), n.args.data(), n.constants.data()};
     if (empty) {
       nothing<<<1, 1, 0, stream>>>();
     } else {
-      cudaLaunchKernel(n.function, n.threadgroups, n.threads, parameters, 0, stream);
+      const auto [groups, threads, bytes] = n.grid;
+      failed |= cuLaunchKernel(
+          n.function, groups.x, groups.y, groups.z, threads.x, threads.y, threads.z, bytes, stream,
+          parameters, nullptr) != CUDA_SUCCESS;
     }
   }
   noted.clear();
@@ -96,8 +99,9 @@ extern "C" double replay(bool empty) {
   cudaGraphExecDestroy(executable);
   cudaGraphDestroy(graph);
   cudaStreamDestroy(stream);
+  held.clear();
   std::sort(milliseconds.begin(), milliseconds.end());
-  return cudaGetLastError() == cudaSuccess ? 1e3 * milliseconds[kReplays / 2] : -1;
+  return cudaGetLastError() == cudaSuccess && !failed ? 1e3 * milliseconds[kReplays / 2] : -1;
 }
 
 }  // namespace mlx_fused

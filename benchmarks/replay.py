@@ -16,9 +16,9 @@ LIBRARY = ROOT / "build" / "libreplay.so"
 
 def build(architecture: str = "native") -> None:
     mlx = Path(mx.__file__).parent
-    sources = ["benchmarks/replay.cu", "kernels/gpu/kernels.cu"]
-    flags = ["-std=c++20", "-O3", "-DNDEBUG", "--fmad=false", f"-arch={architecture}", "-shared"]
-    linking = ["-Xcompiler=-fPIC", f"-L{mlx}/lib", "-lmlx"]
+    sources = ["benchmarks/replay.cu", Path(ext.__file__).with_name("libmlx_fused_cuda.so")]
+    flags = ["-std=c++20", "-O3", "-DNDEBUG", f"-arch={architecture}", "-shared"]
+    linking = ["-Xcompiler=-fPIC", f"-L{mlx}/lib", "-lmlx", "-lcuda"]
     LIBRARY.parent.mkdir(exist_ok=True)
     command = ["nvcc", *flags, "-I.", f"-isystem={mlx}/include", *sources, *linking, "-o", LIBRARY]
     subprocess.run(command, cwd=ROOT, check=True)
@@ -26,8 +26,7 @@ def build(architecture: str = "native") -> None:
 
 class KernelTimer:
     def __init__(self, library: Path = LIBRARY) -> None:
-        real = Path(ext.__file__).with_name("libmlx_fused_cuda.so")
-        self._recorder = ext.load_backend(str(library), str(real))
+        self._recorder = ext.load_backend(str(library), "", ext.backend_for(True))
         self._replay = ctypes.CDLL(str(library)).replay
         self._replay.restype = ctypes.c_double
 

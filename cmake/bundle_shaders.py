@@ -11,7 +11,6 @@ import re
 import sys
 from pathlib import Path
 
-ENTRY = "kernels/gpu/kernels.metal"
 INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 DELIMITER = "mlx_fused"
 
@@ -28,14 +27,18 @@ def inline(root: Path, name: str, seen: set[str]) -> str:
 
 def interface_kernel(root: Path) -> str:
     """A kernel name that changes with what the host and the shaders have to agree on."""
-    shared = [*sorted(root.glob("kernels/*args.h")), root / ENTRY]
+    shared = sorted(root.glob("kernels/*/args.h")) + sorted(root.glob("kernels/*/*.metal"))
+    shared.append(root / "kernels/common/indices.h")
     code = re.sub(r"//.*|\s", "", "".join(path.read_text(encoding="ascii") for path in shared))
     return "mlx_fused_interface_" + hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
 def bundle(root: Path, folder: Path) -> None:
     marker = interface_kernel(root)
-    source = f"{inline(root, ENTRY, set())}\n[[kernel]] void {marker}() {{}}\n"
+    seen: set[str] = set()
+    families = (path.relative_to(root) for path in sorted(root.glob("kernels/*/kernels.metal")))
+    source = "".join(inline(root, path.as_posix(), seen) for path in families)
+    source += f"\n[[kernel]] void {marker}() {{}}\n"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "mlx_fused.metal").write_text(source, encoding="ascii")
     (folder / "mlx_fused_shaders.h").write_text(

@@ -1,9 +1,10 @@
 # Compiles the CPU kernels once for each instruction set of the target.
 
 function(add_cpu_kernels name)
-  add_library(cpu_${name} OBJECT kernels/cpu/kernels.cpp)
+  family_kernels(sources cpp)
+  add_library(cpu_${name} OBJECT ${sources})
   target_link_libraries(cpu_${name} PRIVATE project_options)
-  target_compile_definitions(cpu_${name} PRIVATE MLX_FUSED_CPU_ENTRY=run_${name})
+  target_compile_definitions(cpu_${name} PRIVATE MLX_FUSED_CPU_ENTRIES=${name}_entries)
   target_compile_options(cpu_${name} PRIVATE -O3 ${ARGN})
   target_link_libraries(_ext PRIVATE cpu_${name})
 endfunction()

@@ -19,8 +19,9 @@ endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
   if(no_gpu)
-    # Machine code for Hopper, and PTX that the driver compiles for every other GPU that MLX runs on.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+    # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for older and newer
+    # GPUs.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80 90-real)
   else()
     set(CMAKE_CUDA_ARCHITECTURES native)
   endif()
@@ -36,14 +37,14 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   return()
 endif()
 
-add_library(cuda_backend MODULE csrc/backend/cuda.cpp kernels/gpu/kernels.cu)
+family_kernels(cuda_sources cu)
+add_library(cuda_backend MODULE csrc/backend/cuda.cpp ${cuda_sources})
 set_target_properties(
   cuda_backend PROPERTIES OUTPUT_NAME mlx_fused_cuda CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                           CUDA_RUNTIME_LIBRARY Static)
 target_link_libraries(cuda_backend PRIVATE project_options mlx_fused::mlx)
-target_include_directories(cuda_backend SYSTEM PRIVATE csrc/backend/cuda_compat
+target_include_directories(cuda_backend SYSTEM PRIVATE csrc/mlx_compat/include
                                                        ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# The kernels write out each fused multiply-add that they want.
-target_compile_options(cuda_backend PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false --threads=0>)
+target_compile_options(cuda_backend PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
 install(TARGETS cuda_backend LIBRARY DESTINATION mlx_fused)
 set(HAS_CUDA True)

@@ -2,7 +2,7 @@
 # they are only embedded as source, which MLX compiles at first use.
 
 set(shaders "${CMAKE_CURRENT_BINARY_DIR}/shaders")
-file(GLOB shader_sources CONFIGURE_DEPENDS kernels/*.h kernels/gpu/*.h kernels/gpu/*.metal)
+file(GLOB_RECURSE shader_sources CONFIGURE_DEPENDS kernels/*.h kernels/*.metal)
 add_custom_command(
   OUTPUT "${shaders}/mlx_fused.metal" "${shaders}/mlx_fused_shaders.h"
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/bundle_shaders.py"
@@ -13,7 +13,7 @@ add_custom_target(shader_bundle DEPENDS "${shaders}/mlx_fused.metal"
                                         "${shaders}/mlx_fused_shaders.h")
 
 add_dependencies(_ext shader_bundle)
-target_sources(_ext PRIVATE csrc/backend/metal.cpp)
+target_sources(_ext PRIVATE csrc/backend/metal.cpp csrc/backend/metal_shaders.cpp)
 target_include_directories(_ext PRIVATE "${shaders}")
 target_compile_definitions(_ext PRIVATE MLX_FUSED_METAL)
 # metal-cpp reaches Metal through the Objective-C runtime, and libmlx brings the frameworks.
@@ -30,12 +30,14 @@ set(metal xcrun -sdk macosx metal "-mmacosx-version-min=${CMAKE_OSX_DEPLOYMENT_T
 set(metal_flags -std=metal3.1 -fno-fast-math -Wall -Wextra)
 
 # Since Xcode 26, xcrun finds a `metal` that only says to download the real one. So compile a file.
-file(WRITE "${shaders}/probe.metal" "[[kernel]] void probe() {}\n")
-execute_process(
-  COMMAND ${metal} ${metal_flags} -c "${shaders}/probe.metal" -o "${shaders}/probe.air"
-  RESULT_VARIABLE no_compiler
-  OUTPUT_QUIET
-  ERROR_VARIABLE why)
+if(NOT EXISTS "${shaders}/probe.air")
+  file(WRITE "${shaders}/probe.metal" "[[kernel]] void probe() {}\n")
+  execute_process(
+    COMMAND ${metal} ${metal_flags} -c "${shaders}/probe.metal" -o "${shaders}/probe.air"
+    RESULT_VARIABLE no_compiler
+    OUTPUT_QUIET
+    ERROR_VARIABLE why)
+endif()
 if(no_compiler)
   set(hint "Install Xcode, then run: xcodebuild -downloadComponent MetalToolchain")
   if(NOT MLX_FUSED_METALLIB STREQUAL "AUTO")

@@ -1,7 +1,7 @@
 #include "csrc/accelerate/changes.h"
 
 #include "csrc/accelerate/watch.h"
-#include "csrc/python/arguments.h"
+#include "csrc/core/arguments.h"
 
 namespace mlx_fused {
 namespace {

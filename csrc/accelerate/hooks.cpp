@@ -4,12 +4,12 @@
 // its cache's update_and_fetch is one that fuses those. At any other time they all run stock.
 #include <algorithm>
 
+#include "csrc/accelerate/binding.h"
 #include "csrc/accelerate/changes.h"
 #include "csrc/accelerate/watch.h"
-#include "csrc/python/arguments.h"
-#include "csrc/python/module.h"
-#include "csrc/rope/lineage.h"
-#include "mlx/ops.h"
+#include "csrc/core/arguments.h"
+#include "csrc/mlx_compat/graph.h"
+#include "csrc/ops/rope/ops.h"
 
 namespace mlx_fused {
 namespace {
@@ -151,8 +151,11 @@ nb::object call_rope(StandIn& hook, const nb::args& args, const nb::kwargs& kwar
     if (given.is_valid() && (PyLong_CheckExact(given.ptr()) || as_array(given))) {
       const nb::object rotary = state_of(args[0]).attr(native_name);
       try {
-        const Offset offset = Arguments("accelerate").offset(given);
-        const mx::array rotated = rotate_heads(*x, nb::cast<const Rotary&>(rotary), offset);
+        const mx::array* each = PyLong_CheckExact(given.ptr()) ? nullptr : as_array(given);
+        const rope::Offset offset = {
+            each ? 0 : Arguments("accelerate").integer("offset", given), each};
+        const mx::array rotated =
+            rope::rotate_heads(*x, nb::cast<const rope::Rotary&>(rotary), offset);
         return Watch::current->rotated.emplace_back(nb::cast(rotated));
       } catch (const std::invalid_argument&) {
         // Stock MLX takes it, or says why not.
@@ -173,7 +176,7 @@ nb::object call_norm(StandIn& hook, const nb::args& args, const nb::kwargs& kwar
     const double shift = nb::cast<double>(state_of(args[0]));
     const mx::array gain = shift == 0 ? *weight : mx::add(mx::array(shift, x->dtype()), *weight);
     try {
-      return nb::cast(normalize_heads(*x, gain, nb::cast<double>(args[0].attr(eps_name))));
+      return nb::cast(rope::normalize_heads(*x, gain, nb::cast<double>(args[0].attr(eps_name))));
     } catch (const std::invalid_argument&) {
       // Stock MLX takes it, or says why not.
     }

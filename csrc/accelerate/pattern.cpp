@@ -2,22 +2,18 @@
 
 #include <map>
 
+#include "csrc/mlx_compat/graph.h"
 #include "csrc/mlx_compat/rms_norm.h"
-#include "csrc/rope/lineage.h"
-#include "csrc/rope/primitive.h"
+#include "csrc/ops/rope/primitive.h"
 
 namespace mlx_fused {
 namespace {
 
-const RopePrimitive* pending_rope(const mx::array& x) {
-  const auto* rope = is_pending(x) ? dynamic_cast<const RopePrimitive*>(&x.primitive()) : nullptr;
-  return rope && rope->call().op == RopeOp::rope && x.ndim() == 4 ? rope : nullptr;
-}
+using namespace rope;
 
-// Models go from [B, L, H, D] to [B, H, L, D] either before the norm or after it.
-bool is_pending_head_swap(const mx::array& x) {
-  return is_pending(x) && is_named(x, "Transpose") &&
-      static_cast<const mx::Transpose&>(x.primitive()).state() == std::vector{0, 2, 1, 3};
+const RopePrimitive* pending_rope(const mx::array& x) {
+  const auto* node = is_pending(x) ? dynamic_cast<const RopePrimitive*>(&x.primitive()) : nullptr;
+  return node && node->call().op == RopeOp::rope && x.ndim() == 4 ? node : nullptr;
 }
 
 // The caller holds the GIL. Never destroyed: MLX's allocator may go first.
@@ -35,25 +31,25 @@ uintptr_t id_of(const mx::array* x) { return x ? x->id() : 0; }
 }  // namespace
 
 std::optional<Rotated> Rotated::match(const mx::array& x) {
-  const RopePrimitive* rope = pending_rope(x);
-  if (!rope) {
+  const RopePrimitive* node = pending_rope(x);
+  if (!node) {
     return std::nullopt;
   }
-  const RopeArrays arrays = rope->by_buffer(x.inputs());
+  const RopeArrays arrays = node->by_buffer(x.inputs());
   if (arrays[kQNorm]) {
     return std::nullopt;
   }
   return Rotated{
       x.id(),
       x.primitive().stream(),
-      {rope->call().rotation, *arrays[kAngles]},
-      {rope->call().first_position, arrays[kPositions]},
+      {node->call().settings, *arrays[kAngles]},
+      {node->call().first_position, arrays[kOffsets]},
       *arrays[kQ]};
 }
 
 std::optional<Rotated> Rotated::match_then_norm(const mx::array& x, const mx::array& normed) {
   std::optional<Rotated> rotated = match(x);
-  if (!rotated || rotated->rotary.rotation.args.cos_factor != 1) {
+  if (!rotated || rotated->rotary.settings.args.cos_factor != 1) {
     return std::nullopt;
   }
   const std::optional<float> eps = match_weightless_rms_norm(normed, x);
@@ -66,22 +62,24 @@ std::optional<Rotated> Rotated::match_then_norm(const mx::array& x, const mx::ar
 }
 
 bool Rotated::rotates_as(const Rotated& other) const {
-  return stream == other.stream && rotary.rotation == other.rotary.rotation &&
+  return stream == other.stream && rotary.settings == other.rotary.settings &&
       rotary.angles.id() == other.rotary.angles.id() && offset.value == other.offset.value &&
       id_of(offset.array) == id_of(other.offset.array);
 }
 
 void Rotated::absorb_norm(float only_eps) {
-  const bool swapped = is_pending_head_swap(source);
+  // Models go from [B, L, H, D] to [B, H, L, D] either before the norm or after it.
+  static const std::vector kSwapped = {0, 2, 1, 3};
+  const bool swapped = is_pending_transpose(source, kSwapped);
   const mx::array& normed = swapped ? source.inputs()[0] : source;
-  const RopePrimitive* rope = pending_rope(normed);
-  if (norm || !rope || (only_eps >= 0 && rope->call().norm_eps != only_eps)) {
+  const RopePrimitive* node = pending_rope(normed);
+  if (norm || !node || (only_eps >= 0 && node->call().norm_eps != only_eps)) {
     return;
   }
-  const RopeArrays arrays = rope->by_buffer(normed.inputs());
+  const RopeArrays arrays = node->by_buffer(normed.inputs());
   if (arrays[kQNorm]) {
     norm = arrays[kQNorm];
-    norm_eps = rope->call().norm_eps;
+    norm_eps = node->call().norm_eps;
     source = swapped ? mx::swapaxes(*arrays[kQ], 1, 2, stream) : *arrays[kQ];
   }
 }

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "csrc/rope/ops.h"
+#include "csrc/ops/rope/ops.h"
 
 namespace mlx_fused {
 
@@ -24,8 +24,8 @@ struct Rotated {
 
   uintptr_t id;  // Of the result of rotate_heads.
   mx::Stream stream;
-  Rotary rotary;
-  Offset offset;
+  rope::Rotary rotary;
+  rope::Offset offset;
   mx::array source;
   const mx::array* norm = nullptr;
   float norm_eps = -1;

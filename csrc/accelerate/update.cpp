@@ -6,10 +6,10 @@
 // takes the buffer over for nothing if no one else refers to it, as a stock update does.
 #include <algorithm>
 
+#include "csrc/accelerate/binding.h"
 #include "csrc/accelerate/pattern.h"
 #include "csrc/accelerate/watch.h"
-#include "csrc/python/arguments.h"
-#include "csrc/python/module.h"
+#include "csrc/paged/arguments.h"
 #include "mlx/ops.h"
 
 namespace mlx_fused {
@@ -19,7 +19,7 @@ namespace {
 class Side {
  public:
   explicit Side(nb::object stored)
-      : stored_(std::move(stored)), pool_(Arguments("accelerate").pool("The cache", stored_)) {}
+      : stored_(std::move(stored)), pool_(PoolArguments("accelerate").pool("The cache", stored_)) {}
 
   nb::handle first_handle() const { return pool_.scales ? nb::object(stored_[0]) : stored_; }
   const mx::array& first() const { return *pool_.rows; }
@@ -30,10 +30,7 @@ class Side {
     }
     copies_.reserve(3);
     for (const mx::array* part : parts()) {
-      // mx::copy would share the buffer, and mx::full alone would keep a broadcast's strides.
-      const bool dense = part->status() != mx::array::unscheduled && part->flags().row_contiguous;
-      copies_.push_back(
-          mx::full(part->shape(), dense ? *part : mx::contiguous(*part, false, s), s));
+      copies_.push_back(private_copy(*part, s));
     }
     return pool_.scales ? Pool{&copies_[0], &copies_[1], &copies_[2]} : Pool{&copies_[0]};
   }
@@ -185,13 +182,14 @@ nb::object update_cache(
   const bool in_place = claim.spend(k_side, v_side, index) && appends;
   query->absorb_norm(key->norm_eps);
   key->absorb_norm(query->norm_eps);
-  const Norms norms = {query->norm, key->norm, std::max({query->norm_eps, key->norm_eps, 0.0f})};
-  const Update update = {
+  const rope::Norms norms = {
+      query->norm, key->norm, std::max({query->norm_eps, key->norm_eps, 0.0f})};
+  const rope::Update update = {
       key->source, swapped ? keys : values, k_side.writable(in_place, s),
       v_side.writable(in_place, s), true};
   Arrays outputs;
   try {
-    outputs = rope_cache(query->source, update, key->offset, index, key->rotary, norms, s);
+    outputs = rope::rope_cache(query->source, update, key->offset, index, key->rotary, norms, s);
   } catch (const std::invalid_argument& error) {
     return give_up(std::string("the fused op refuses its arrays: ") + error.what());
   }
@@ -213,8 +211,8 @@ void define_cache_update(nb::module_& module) {
   nb::class_<Claim>(module, "Claim")
       // A deep copy of a cache shares its buffers, so both lose the right.
       .def("__deepcopy__", [](Claim& claim, nb::handle) { claim.revoke(); })
-      .def("__reduce__", [](nb::handle) { return nb::make_tuple(nb::none().type(), nb::tuple()); });
-  module.def("update_cache", update_cache);
+      .def("__reduce__", [](nb::handle) { return nb::object(nb::make_tuple(nb::none().type(), nb::tuple())); });
+  module.def("update_cache", update_cache, nb::sig("def update_cache(cache: object, keys: mlx.core.array, values: mlx.core.array, " "index: int, rows: int, appends: bool, /) -> tuple[typing.Any, typing.Any] | None"));
 }
 
 }  // namespace mlx_fused

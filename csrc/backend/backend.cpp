@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
 namespace mlx_fused {
 namespace {
 
@@ -32,18 +34,13 @@ void set_backend(mx::Device::DeviceType device, Backend* backend, std::string wh
   }
 }
 
-Backend* load_backend(const std::string& library, const std::string& shaders) {
+Backend* load_backend(const std::string& library, const std::string& setting, Backend* inner) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* create = handle ? dlsym(handle, "mlx_fused_create_backend") : nullptr;
   if (!create) {
     throw std::runtime_error(dlerror());
   }
-  return reinterpret_cast<CreateBackend*>(create)(shaders.c_str());
-}
-
-Tuning& tuning() {
-  static Tuning forced;
-  return forced;
+  return reinterpret_cast<CreateBackend*>(create)(setting.c_str(), inner);
 }
 
 }  // namespace mlx_fused

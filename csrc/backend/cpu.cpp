@@ -1,10 +1,12 @@
 #include "csrc/backend/cpu.h"
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "csrc/backend/backend.h"
+#include "csrc/backend/entries.h"
 #include "csrc/backend/threads.h"
-#include "csrc/errors.h"
 #include "mlx/backend/cpu/encoder.h"
 
 #if defined(__linux__)
@@ -48,22 +50,27 @@ class CpuBackend : public Backend {
     }
   }
 
+  void hold(const mx::array& x, mx::Stream stream) override {
+    mx::cpu::get_command_encoder(stream).add_temporary(x);
+  }
+
   void launch(const Launch& launch, mx::Stream stream) override {
-    std::array<void*, kMaxBindings> buffers = {};
+    const CpuEntry& entry = find_entry(instruction_sets()[chosen_set].tables, launch.kernel);
+    std::array<uintptr_t, kMaxBindings> buffers = {};
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       if (const mx::array* x = launch.bindings[i].array) {
-        buffers[i] = reinterpret_cast<void*>(address(*x));
+        buffers[i] = address(*x);
       }
     }
+    std::array<std::byte, kMaxConstants * sizeof(uint32_t)> constants = {};
+    std::ranges::copy(launch.constants, constants.begin());
     mx::cpu::get_command_encoder(stream).dispatch(
-        [buffers, args = std::vector(launch.args.begin(), launch.args.end()),
-         task = cpu::Task{launch.kernel, launch.format, launch.options, nullptr, nullptr},
-         run = instruction_sets()[chosen_set].run, units = launch.units,
-         threads = uint32_t(launch.bytes / kBytesPerThread)]() mutable {
-          task.args = args.data();
-          task.buffers = buffers.data();
+        [&entry, type = launch.type, buffers, constants, work = launch.work,
+         args = std::vector(launch.args.begin(), launch.args.end())] {
+          const CpuTask task = {type, buffers.data(), args.data(), constants.data()};
           parallel_for(
-              units, threads, [&](uint32_t begin, uint32_t end) { run(task, begin, end); });
+              work.units, uint32_t(work.bytes / kBytesPerThread),
+              [&](uint32_t begin, uint32_t end) { entry.run(task, begin, end); });
         });
   }
 };
@@ -78,14 +85,14 @@ const std::vector<InstructionSet>& instruction_sets() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      found.push_back({"avx512", cpu::run_avx512});
+      found.push_back({"avx512", MF_TABLES(avx512_entries)});
     }
     if (avx2) {
-      found.push_back({"avx2", cpu::run_avx2});
+      found.push_back({"avx2", MF_TABLES(avx2_entries)});
     }
-    found.push_back({"sse2", cpu::run_baseline});
+    found.push_back({"sse2", MF_TABLES(baseline_entries)});
 #else
-    found.push_back({"neon", cpu::run_baseline});
+    found.push_back({"neon", MF_TABLES(baseline_entries)});
 #endif
     return found;
   }());
@@ -100,7 +107,9 @@ void use_instruction_set(const std::string& name) {
       return;
     }
   }
-  refuse("mlx_fused", "The instruction set must be one that this processor runs, but got ", name);
+  throw std::invalid_argument(
+      "[mlx_fused] The instruction set must be one that this processor runs, but got " + name +
+      ".");
 }
 
 Backend& cpu_backend() {

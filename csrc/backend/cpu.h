@@ -3,13 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/common/entry.h"
 
 namespace mlx_fused {
 
 struct InstructionSet {
   const char* name;
-  cpu::Run* run;
+  std::vector<const CpuEntry*> tables;  // One for each family.
 };
 
 // Those that this processor can run, fastest first.

@@ -1,19 +1,22 @@
 // The CUDA back end. It is a library of its own, because it needs symbols that only MLX's CUDA
 // build has, and the rest of the package has to load beside the CPU build too.
+#include "csrc/mlx_compat/cuda.h"
+
 #include <array>
 
 #include "csrc/backend/backend.h"
-#include "kernels/gpu/kernels_cuda.h"
-#include "mlx/backend/cuda/device.h"
-#include "mlx/primitives.h"
+#include "csrc/backend/entries.h"
 
 namespace mlx_fused {
 namespace {
 
+constexpr const CudaEntry* kTables[] = MF_TABLES(cuda_entries);
+
 // MLX links a CUDA runtime of its own, which does not know this library's host symbols.
-CUfunction function_of(const void* symbol) {
+CUfunction function_of(const CudaEntry& entry, ElementType type, const void* constants) {
   cudaFunction_t function = nullptr;
-  if (const cudaError_t error = cudaGetFuncBySymbol(&function, symbol); error != cudaSuccess) {
+  const cudaError_t error = cudaGetFuncBySymbol(&function, entry.choose(type, constants));
+  if (error != cudaSuccess) {
     throw std::runtime_error(
         std::string("[mlx_fused] A CUDA kernel failed to load: ") + cudaGetErrorString(error) +
         ". If the package was built for another GPU, install it again on this machine, with "
@@ -22,28 +25,30 @@ CUfunction function_of(const void* symbol) {
   return function;
 }
 
+CUfunction function_of(const Launch& launch) {
+  return function_of(find_entry(kTables, launch.kernel), launch.type, launch.constants.data());
+}
+
+dim3 as_dim3(Size size) { return {size.x, size.y, size.z}; }
+
 class CudaBackend : public Backend {
  public:
-  CudaBackend() {
-    nothing_[0].set_data(mx::allocator::malloc(0), 0, {1}, mx::array::Flags{false, false, false});
-  }
-
   const char* name() const override { return "cuda"; }
-  uint32_t cells() const override { return kCellsOnCuda; }
+
+  // What every GPU gives a kernel that does not ask for more.
+  uint32_t max_threadgroup_bytes() const override { return 48 << 10; }
 
   std::string describe() override {
-    function_of(find_cuda_kernel(Kernel::locate_tokens, Format::float32, {}));
+    const uint32_t constants[kMaxConstants] = {};
+    function_of(kTables[0][0], ElementType::float32, constants);
     return "compiled with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
         std::to_string(CUDART_VERSION % 1000 / 10);
   }
 
-  // allocator::malloc gives managed memory, and MLX does not export its allocator of device memory.
-  // A unary primitive calls it for `out`, and then launches nothing if its input is empty.
-  void allocate(mx::array& out, mx::Stream stream) override {
-    mx::Exp(stream).eval_gpu(nothing_, out);
-    if (!out.data_shared_ptr() || out.buffer_size() < out.nbytes()) {
-      throw std::runtime_error("[mlx_fused] This version of MLX did not allocate an output.");
-    }
+  void allocate(mx::array& out, mx::Stream stream) override { allocate_device_memory(out, stream); }
+
+  void hold(const mx::array& x, mx::Stream stream) override {
+    mx::cu::get_command_encoder(stream).add_temporary(x);
   }
 
   uintptr_t address(const mx::array& x) const override {
@@ -51,43 +56,37 @@ class CudaBackend : public Backend {
   }
 
   void launch(const Launch& launch, mx::Stream stream) override {
-    const CUfunction function =
-        function_of(find_cuda_kernel(launch.kernel, launch.format, launch.options));
+    const CUfunction function = function_of(launch);
     auto& encoder = mx::cu::get_command_encoder(stream);
     std::array<void*, kMaxBindings> buffers = {};
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
-      const auto [x, written] = launch.bindings[i];
-      if (!x) {
-        continue;
-      }
-      buffers[i] = mx::gpu_ptr<void>(*x);
-      // An output also waits for its last writer. Declaring a pool as an input as well would count
-      // its whole size towards the point at which MLX ends a graph.
-      if (written) {
-        encoder.set_output_array(*x);
-      } else {
-        encoder.set_input_array(*x);
+      if (const mx::array* x = launch.bindings[i].array) {
+        buffers[i] = mx::gpu_ptr<void>(*x);
+        declare(encoder, *x, launch.bindings[i].written);
       }
     }
     for (const mx::array& x : launch.after) {
-      encoder.set_input_array(x);
+      declare(encoder, x, false);
     }
-    Options options = launch.options;
-    Kernel kernel = launch.kernel;
     void* parameters[] = {
-        buffers.data(), const_cast<std::byte*>(launch.args.data()), &options, &kernel};
-    encoder.add_kernel_node_raw(function, launch.threadgroups, launch.threads, {}, 0, parameters);
+        buffers.data(), const_cast<std::byte*>(launch.args.data()),
+        const_cast<std::byte*>(launch.constants.data())};
+    const Grid& grid = launch.grid;
+    encoder.add_kernel_node_raw(
+        function, as_dim3(grid.threadgroups), as_dim3(grid.threads), {}, grid.threadgroup_bytes,
+        parameters);
   }
-
- private:
-  // Marked as not contiguous, so that the output is sized by its own shape.
-  std::vector<mx::array> nothing_ = {mx::array({0}, mx::float32, nullptr, {})};
 };
 
 }  // namespace
-}  // namespace mlx_fused
 
-extern "C" [[gnu::visibility("default")]] mlx_fused::Backend* mlx_fused_create_backend(
-    const char*) {
-  return new mlx_fused::CudaBackend;
+extern "C" [[gnu::visibility("default")]] Backend* mlx_fused_create_backend(const char*, Backend*) {
+  return new CudaBackend;
 }
+
+// For benchmarks/replay.cu, which launches the kernels itself.
+extern "C" [[gnu::visibility("default")]] CUfunction mlx_fused_cuda_function(const Launch& launch) {
+  return function_of(launch);
+}
+
+}  // namespace mlx_fused

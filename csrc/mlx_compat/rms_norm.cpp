@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "csrc/rope/lineage.h"
+#include "csrc/mlx_compat/graph.h"
 #include "mlx/fast.h"
 #include "mlx/fast_primitives.h"
 

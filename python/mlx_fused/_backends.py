@@ -80,11 +80,13 @@ class Variant:
     @contextmanager
     def forced(self) -> Iterator[None]:
         """Applies to whatever any thread evaluates inside the block."""
-        ext.force(self.instruction_set, self.split, self.heads_per_thread)
+        ext.use_instruction_set(self.instruction_set)
+        ext.force_rope_plan(self.split, self.heads_per_thread)
         try:
             yield
         finally:
-            ext.force("", False, 0)
+            ext.use_instruction_set("")
+            ext.force_rope_plan(False, 0)
 
 
 CPU_VARIANTS = tuple(Variant(name) for name in ext.instruction_sets())

@@ -1,124 +1,130 @@
+# Generated from the bindings by ./dev stubs.
+
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
+import mlx.core
 
-shares_mlx_types: bool
+shares_mlx_types: bool = True
 
-class Rotation: ...
-class Claim: ...
+def silu_mul(
+    arg0: object | None, arg1: object | None, arg2: object | None, /
+) -> mlx.core.array: ...
+def weighted_sum(
+    arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, /
+) -> mlx.core.array: ...
+def weighted_sum_rms_norm(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    /,
+) -> tuple[mlx.core.array, mlx.core.array]: ...
+
+class Rotary:
+    pass
+
+def rotary_from_freqs(
+    arg0: Sequence[float], arg1: Sequence[int], arg2: int, arg3: bool, arg4: float, arg5: float, /
+) -> Rotary: ...
+def rotary_from_table(arg0: mlx.core.array, arg1: bool, /) -> Rotary: ...
+def force_rope_plan(arg0: bool, arg1: int, /) -> None: ...
+def rope_pool_fused(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: object | None,
+    arg11: Rotary | None,
+    arg12: object | None,
+    arg13: object | None,
+    arg14: object | None,
+    arg15: object | None,
+    arg16: object | None,
+    /,
+) -> tuple[mlx.core.array, mlx.core.array, Any, Any]: ...
+def apply_rotary(
+    arg0: Rotary | None, arg1: object | None, arg2: object | None, arg3: object | None, /
+) -> mlx.core.array: ...
+def rope(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    /,
+) -> mlx.core.array: ...
+def append_kv(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: Rotary | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    /,
+) -> tuple[Any, Any]: ...
+def locate_tokens(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    /,
+) -> tuple[mlx.core.array, mlx.core.array]: ...
+def rope_cache(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: int | None,
+    arg7: Rotary | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: float | None,
+    /,
+) -> tuple[mlx.core.array, Any, Any]: ...
 
 class Backend:
     @property
     def name(self) -> str: ...
     def describe(self) -> str: ...
-    def register_library(self, path: str, /) -> None: ...
-    def address(self, x: mx.array, /) -> int: ...
+    def register_library(self, arg: str, /) -> None: ...
+    def address(self, arg: mlx.core.array, /) -> int: ...
 
-def load_backend(library: str, shaders: str, /) -> Backend: ...
-def create_metal_backend(shaders: str, /) -> Backend: ...
-def backend_for(gpu: bool, /) -> Backend: ...
-def set_backend(gpu: bool, backend: Backend | None, why_not: str, /) -> None: ...
+def load_backend(library: str, setting: str, inner: Backend | None = None) -> Backend: ...
+def create_metal_backend(arg: str, /) -> Backend: ...
+def backend_for(arg: bool, /) -> Backend: ...
+def set_backend(arg0: bool, arg1: Backend | None, arg2: str, /) -> None: ...
 def instruction_sets() -> list[str]: ...
-def force(instruction_set: str, split: bool, heads_per_thread: int, /) -> None: ...
-def is_tracing() -> bool: ...
-def attention_call(stock: type, cache_classes: object, /) -> object: ...
-def rope_call(stock: type, originals: object, read_again: object, /) -> object: ...
-def norm_call(stock: type, originals: object, read_again: object, /) -> object: ...
-def remember_settings(module: object, /) -> None: ...
-def update_cache(
-    cache: object, keys: mx.array, values: mx.array, index: int, rows: int, appends: bool, /
-) -> tuple[Any, Any] | None: ...
-def rotation_from_freqs(
-    freqs: Sequence[float],
-    axes: Sequence[int],
-    start: int,
-    traditional: bool,
-    scale: float,
-    mscale: float,
-    /,
-) -> Rotation: ...
-def rotation_from_table(table: mx.array, traditional: bool, /) -> Rotation: ...
+def use_instruction_set(arg: str, /) -> None: ...
+def attention_call(arg0: object, arg1: object, /) -> object: ...
+def rope_call(arg0: object, arg1: object, arg2: object, /) -> object: ...
+def norm_call(arg0: object, arg1: object, arg2: object, /) -> object: ...
+def remember_settings(arg: object, /) -> None: ...
 
-# The ops check the types of their arguments themselves.
-def rope_pool_fused(
-    q: object,
-    k: object,
-    v: object,
-    positions: object,
-    slots: object,
-    k_pool: object,
-    v_pool: object,
-    head_dim: object,
-    num_qo_heads: object,
-    num_kv_heads: object,
-    rope_base: object,
-    rotary: Rotation | None,
-    q_norm: object,
-    k_norm: object,
-    norm_eps: object,
-    layout: object,
-    stream: object,
-    /,
-) -> tuple[mx.array, mx.array, Any, Any]: ...
-def apply_rotary(rotary: Rotation, x: object, positions: object, stream: object, /) -> mx.array: ...
-def rope(
-    a: object,
-    dims: object,
-    traditional: object,
-    base: object,
-    scale: object,
-    offset: object,
-    freqs: object,
-    stream: object,
-    /,
-) -> mx.array: ...
-def append_kv(
-    k: object,
-    v: object,
-    k_cache: object,
-    v_cache: object,
-    seqlens: object,
-    cu_seqlens: object,
-    rotary: Rotation | None,
-    block_table: object,
-    layout: object,
-    stream: object,
-    /,
-) -> tuple[Any, Any]: ...
-def locate_tokens(
-    seqlens: object,
-    cu_seqlens: object,
-    num_tokens: object,
-    block_size: object,
-    block_table: object,
-    stream: object,
-    /,
-) -> tuple[mx.array, mx.array]: ...
-def rope_cache(
-    q: object,
-    k: object,
-    v: object,
-    keys: object,
-    values: object,
-    offset: object,
-    index: int,
-    rotary: Rotation,
-    q_norm: object,
-    k_norm: object,
-    norm_eps: float,
-    /,
-) -> tuple[mx.array, Any, Any]: ...
-def silu_mul(gate: object, up: object, stream: object, /) -> mx.array: ...
-def weighted_sum(
-    experts: object, weights: object, residual: object, stream: object, /
-) -> mx.array: ...
-def weighted_sum_rms_norm(
-    experts: object,
-    weights: object,
-    residual: object,
-    norm_weight: object,
-    eps: object,
-    stream: object,
-    /,
-) -> tuple[mx.array, mx.array]: ...
+class Claim:
+    def __deepcopy__(self, arg: object, /) -> None: ...
+    def __reduce__(self) -> tuple: ...
+
+def update_cache(
+    arg0: object, arg1: mlx.core.array, arg2: mlx.core.array, arg3: int, arg4: int, arg5: bool, /
+) -> object: ...
+def is_tracing() -> bool: ...

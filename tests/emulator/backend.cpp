@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "kernels/common/args.h"
 #include "mlx/backend/metal/device.h"
 
 namespace mlx_fused {
@@ -16,17 +17,19 @@ class EmulatedMetal : public Backend {
   explicit EmulatedMetal(const char* shaders) : metal_(create_metal_backend(shaders)) {}
 
   const char* name() const override { return "emulated metal"; }
-  uint32_t cells() const override { return metal_->cells(); }
+  uint32_t max_threadgroup_bytes() const override { return metal_->max_threadgroup_bytes(); }
   std::string describe() override { return metal_->describe(); }
   void register_library(const std::string& path) override { metal_->register_library(path); }
 
-  // NaN, so that a recycled buffer cannot pass for a result.
+  // NaN, so that a recycled buffer cannot pass for a result, nor for written scratch memory.
   void allocate(mx::array& out, mx::Stream stream) override {
     metal_->allocate(out, stream);
     if (out.size() > 0) {
       std::memset(out.data<char>(), 0xff, out.nbytes());
     }
   }
+
+  void hold(const mx::array& x, mx::Stream stream) override { metal_->hold(x, stream); }
 
   // As if the buffer were aligned, which the mock's copy of it is.
   uintptr_t address(const mx::array& x) const override {
@@ -48,7 +51,7 @@ class EmulatedMetal : public Backend {
 }  // namespace
 }  // namespace mlx_fused
 
-extern "C" mlx_fused::Backend* mlx_fused_create_backend(const char* shaders) {
+extern "C" mlx_fused::Backend* mlx_fused_create_backend(const char* shaders, mlx_fused::Backend*) {
   return new mlx_fused::EmulatedMetal(shaders);
 }
 

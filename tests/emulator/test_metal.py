@@ -1,43 +1,98 @@
 """The plan and the Metal back end, as the emulator sees them."""
 
+import math
+
 import mlx.core as mx
 import pytest
 
 from emulator import Emulator
-from emulator.translate import InvalidMetal, translate
+from emulator.build import sanitizer_environment
 from helpers import call_arguments, normal, same_bits
-from mlx_fused import append_kv, moe, register_library, rope_pool_fused
+from mlx_fused import Rotary, append_kv, moe, register_library, rope_pool_fused
 from mlx_fused._backends import Variant
-from toolchain import LLVM, python, require, run
+from toolchain import python
 
-OPTIONS = ("access", "norm", "quantize", "traditional", "locator", "angles", "heads_per_thread")
+# As in kernels/rope/args.h.
+OPTIONS = "access norm quantize traditional locator angles heads_per_thread only_part"
 BY_ELEMENT, BY_HALF, WHOLE = range(3)
-K_POOL, V_POOL, Q_OUT, K_OUT, ORDERING = 9, 12, 15, 16, 30
+POSITIONS, SLOTS, ANGLES, Q, K, V = 0, 1, 6, 7, 8, 9
+K_POOL, V_POOL, Q_OUT, K_OUT, ORDERING = 12, 15, 18, 19, 30
 
 
 def dispatches(emulator, outputs):
     emulator.dispatches()
     mx.eval(outputs)
-    return [d | dict(zip(OPTIONS, d["constants"], strict=True)) for d in emulator.dispatches()]
+    names = [*OPTIONS.split(), "bound"]
+    return [d | dict(zip(names, d["constants"], strict=True)) for d in emulator.dispatches()]
 
 
 def test_fused_path_is_one_dispatch_with_no_idle_thread(emulated):
     arguments = call_arguments(64, 128, dtype=mx.bfloat16)
     (only,) = dispatches(emulated, rope_pool_fused(**arguments))
-    assert only["kernel"] == "rope_fused_bfloat16"
+    assert only["kernel"] == "rope_bfloat16"
     assert only["outputs"] == [K_POOL, V_POOL, Q_OUT, K_OUT]
     elements = sum(arguments[name].size for name in "qkv")
-    assert only["threadgroups"] * only["threads"] * 16 * only["heads_per_thread"] == elements
+    assert math.prod(only["threadgroups"] + only["threads"]) * 16 * only["heads_per_thread"] == elements
 
 
 def test_split_path_is_three_dispatches_that_share_no_output(emulated):
     with Variant(split=True).forced():
         split = dispatches(emulated, rope_pool_fused(**call_arguments()))
-    assert [(d["kernel"], d["outputs"]) for d in split] == [
-        ("rope_q_float32", [Q_OUT]),
-        ("rope_k_float32", [K_POOL, K_OUT]),
-        ("rope_v_float32", [V_POOL]),
+    assert [(d["only_part"], d["outputs"]) for d in split] == [
+        (0, [Q_OUT]),
+        (1, [K_POOL, K_OUT]),
+        (2, [V_POOL]),
     ]
+
+
+def test_launch_binds_only_the_buffers_that_it_uses(emulated):
+    arguments = call_arguments()
+    (fused,) = dispatches(emulated, rope_pool_fused(**arguments))
+    assert fused["inputs"] == [POSITIONS, SLOTS, ANGLES, Q, K, V]
+    (alone,) = dispatches(emulated, Rotary(64, base=1e4)(arguments["q"], arguments["positions"]))
+    assert (alone["inputs"], alone["outputs"]) == ([POSITIONS, ANGLES, Q], [Q_OUT])
+
+
+def test_launch_has_threadgroup_memory_only_if_its_lanes_share_something(emulated):
+    x, pool = normal(3, 2, 64), mx.quantize(mx.zeros((16, 2, 64)))
+
+    def used(outputs):
+        return [d["threadgroup_bytes"] for d in dispatches(emulated, outputs)]
+
+    assert used(rope_pool_fused(**call_arguments())) == [0]
+    assert used(moe.weighted_sum(x, x[..., 0])) == [0]
+    assert used(moe.weighted_sum_rms_norm(x, x[..., 0], x[:, 0], x[0, 0], 1e-6)) == [16]
+    with Variant(split=True).forced():
+        both = rope_pool_fused(**call_arguments(k_norm=x[0, 0], v_pool=pool))
+        assert used(both) == [0, 128 * 8, 128 * 40]
+
+
+def test_pipeline_is_looked_up_by_name_only_once(emulated):
+    with emulated.installed(emulated.load()):
+        calls = [rope_pool_fused(**call_arguments(tokens)) for tokens in (1, 2, 3)]
+        assert [d["lookups"] for d in dispatches(emulated, calls)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["fused", "split"])
+@pytest.mark.parametrize("joint", [False, True], ids=["two pools", "one joint cache"])
+def test_large_pools_cause_no_commit(emulated, joint, split):
+    # MLX counts elements, and commits after 40 million of them at the least.
+    slots = 45 << 20 >> 7
+    arguments = call_arguments(dtype=mx.float16)
+    cache = mx.zeros((2, slots, 2, 64), mx.float16) if joint else None
+    pools = [None] * 2 if joint else [mx.zeros((slots, 2, 64), mx.float16) for _ in "kv"]
+    for _ in range(2):
+        pools = list(cache) if joint else pools
+        pools = rope_pool_fused(**arguments | {"k_pool": pools[0], "v_pool": pools[1]})[2:]
+        cache = mx.depends(cache, list(pools)) if joint else None
+    with Variant(split=split).forced():
+        assert {d["commits"] for d in dispatches(emulated, pools)} == {0}
+
+
+def test_large_input_does_cause_a_commit(emulated):
+    large = mx.zeros((45 << 20,), mx.float16)
+    ends = large[:: large.size // 4]
+    assert [d["commits"] for d in dispatches(emulated, moe.silu_mul(ends, ends))] == [1]
 
 
 @pytest.mark.parametrize(
@@ -163,6 +218,8 @@ def test_register_library_explains_a_bad_call(tmp_path):
 def test_shaders_pass_the_cases_under_address_sanitizer(emulator):
     Emulator.build(sanitize=True)
     code = """
+import math
+
 import mlx.core as mx
 from emulator import Emulator
 from mlx_fused._tools.cli import main
@@ -170,32 +227,6 @@ mx.set_cache_limit(0)  # A recycled buffer can be larger than its array, and hid
 with Emulator(sanitize=True).installed():
     raise SystemExit(main(["selftest", "--cpu"]))
 """
-    runtime = run("clang++-19", "-print-file-name=libclang_rt.asan-x86_64.so").strip()
-    options = "detect_leaks=0:protect_shadow_gap=0"
-    output = python(code, env={"LD_PRELOAD": runtime, "ASAN_OPTIONS": options})
+    output = python(code, env=sanitizer_environment())
     assert "emulated metal" in output
     assert " 0 failed" in output
-
-
-@pytest.mark.parametrize(
-    ("source", "complaint"),
-    [
-        ("double twice(double x) { return x + x; }", "double"),
-        ("float first(float* x) { return *x; }", "no address space"),
-        ("inline uint down(uint n) { return n ? down(n - 1) : 0; }", "no recursion"),
-        ("struct A { uint x; uint get() { return x; } };", "member function"),
-        ("float fused(float x) { return metal::fma(x, x, x); }", "undeclared identifier 'metal'"),
-        ("bfloat narrow(float x) { return x; }", "bfloat is implicit"),
-        ("uint f(uint x) { if constexpr (true) { return x; } }", r"before C\+\+17"),
-        ("const uint limit = 4;", "constant address space"),
-        (
-            "[[kernel]] void k(device uint*, uint [[thread_position_in_grid]]) {}",
-            "expected a device",
-        ),
-    ],
-)
-def test_translation_refuses_what_metal_does(tmp_path, source, complaint):
-    require("clang++-19", how=LLVM)
-    (tmp_path / "bad.metal").write_text(source + "\n")
-    with pytest.raises(InvalidMetal, match=complaint):
-        translate(tmp_path / "bad.metal", tmp_path)

@@ -45,6 +45,7 @@ class Mac:
     def install(self, xcrun, metallib="AUTO"):
         """Builds, in one folder so that later builds are quick, and returns the package's files."""
         self.log.write_text("")
+        (self.folder / "build/shaders/probe.air").unlink(missing_ok=True)
         self.tool("xcrun", sys.executable, ROOT / "tests/platform/cross/xcrun.py", self.log, xcrun)
         settings = {
             "CMAKE_SYSTEM_NAME": "Darwin",

@@ -43,8 +43,13 @@ def bridge(tmp_path_factory):
 @pytest.fixture(scope="module", params=COMPILERS)
 def neon(bridge, request):
     runner = bridge.with_name(request.param)
-    sources = ROOT / "tests/platform/cross/remote_runner.cpp", ROOT / "kernels/cpu/kernels.cpp"
-    options = ["-O3", "-static", "-DMLX_FUSED_CPU_ENTRY=run_baseline"]
+    families = sorted(ROOT.glob("kernels/*/kernels.cpp"))
+    calls = " ".join(f"X({path.parent.name}, with)" for path in families)
+    runner.with_name("mlx_fused_families.h").write_text(
+        f"#define MF_FOR_EACH_FAMILY(X, with) {calls}\n"
+    )
+    sources = ROOT / "tests/platform/cross/remote_runner.cpp", *families
+    options = ["-O3", "-static", "-DMLX_FUSED_CPU_ENTRIES=baseline_entries", f"-I{runner.parent}"]
     run(*COMPILERS[request.param], *FLAGS, *options, *sources, "-o", runner)
     with subprocess.Popen(
         ["qemu-aarch64", runner], stdin=subprocess.PIPE, stdout=subprocess.PIPE

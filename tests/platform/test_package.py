@@ -10,6 +10,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_fused
+import stubs
 from mlx_fused import _build, _ops
 from mlx_fused._extension import ext
 from mlx_fused._tools.bench import report
@@ -92,31 +93,13 @@ def test_package_is_typed_and_bundles_no_libmlx():
     assert not names & {"libmlx.so", "libmlx.dylib"}
 
 
-def test_stubs_match_the_extension():
-    tree = ast.parse((PACKAGE / "_ext.pyi").read_text())
+def test_stub_is_the_one_that_the_bindings_generate():
+    def declarations(text):
+        body = ast.parse(text).body
+        return [ast.dump(node) for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
 
-    def declared(body):
-        """The number of parameters of each function, and None for anything else."""
-        return {
-            getattr(node, "name", None) or node.target.id: (
-                len(node.args.posonlyargs) + len(node.args.args)
-                if isinstance(node, ast.FunctionDef) and not node.decorator_list
-                else None
-            )
-            for node in body
-            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)
-        }
-
-    def actual(owner):
-        def parameters(member):
-            signatures = getattr(member, "__nb_signature__", None)
-            return signatures and len(re.findall(r"\b(?:self|arg\d*)\b", signatures[0][0]))
-
-        return {n: parameters(m) for n, m in vars(owner).items() if not n.startswith("_")}
-
-    backend = next(node for node in tree.body if getattr(node, "name", "") == "Backend")
-    assert declared(tree.body) == actual(ext)
-    assert declared(backend.body) == actual(ext.Backend)
+    committed = (PACKAGE / "_ext.pyi").read_text()
+    assert declarations(committed) == declarations(stubs.generate()), "Run: ./dev stubs"
 
 
 def test_info_names_the_back_end_and_the_instruction_set():

@@ -4,21 +4,23 @@
 
 #include <cstdio>
 
-#include "kernels/rope_args.h"
+#include "kernels/common/entry.h"
 
 namespace mlx_fused {
 
+constexpr size_t kRemoteBuffers = 32;
+
 struct Request {
-  Kernel kernel;
-  Format format;
-  Options options;
+  char kernel[32];
+  ElementType type;
+  uint32_t constants[16];
   uint32_t units;
   uint32_t args_size;
   uint32_t allocations;
   struct {
     int64_t allocation;  // -1 if the buffer is not bound.
     int64_t offset;
-  } buffers[kRopeBuffers];
+  } buffers[kRemoteBuffers];
 };
 
 inline bool send(FILE* pipe, const void* bytes, size_t size) {

@@ -15,18 +15,20 @@ class Remote : public Backend {
   const char* name() const override { return "remote"; }
   std::string describe() override { return "in another process"; }
 
+  // A kernel has ended when its launch returns.
+  void hold(const mx::array&, mx::Stream) override {}
+
   void launch(const Launch& launch, mx::Stream stream) override {
     mx::synchronize(stream);
-    Request request = {launch.kernel,
-                       launch.format,
-                       launch.options,
-                       launch.units,
-                       uint32_t(launch.args.size()),
-                       0,
-                       {}};
+    Request request = {};
+    launch.kernel.copy(request.kernel, sizeof request.kernel - 1);
+    request.type = launch.type;
+    std::ranges::copy(launch.constants, reinterpret_cast<std::byte*>(request.constants));
+    request.units = launch.work.units;
+    request.args_size = uint32_t(launch.args.size());
     std::vector<char*> starts;
     std::vector<uint64_t> sizes;
-    for (size_t i = 0; i < kRopeBuffers; ++i) {
+    for (size_t i = 0; i < kRemoteBuffers; ++i) {
       const mx::array* x = i < launch.bindings.size() ? launch.bindings[i].array : nullptr;
       request.buffers[i] = {-1, 0};
       if (x) {
@@ -62,7 +64,7 @@ class Remote : public Backend {
 }  // namespace
 
 // `pipes` is two file descriptors: to the runner, and from it.
-extern "C" Backend* mlx_fused_create_backend(const char* pipes) {
+extern "C" Backend* mlx_fused_create_backend(const char* pipes, Backend*) {
   int to = -1;
   int from = -1;
   std::sscanf(pipes, "%d %d", &to, &from);

@@ -1,10 +1,12 @@
 // Runs the CPU kernels of another architecture, under qemu, for remote_backend.cpp.
 #include <vector>
 
-#include "kernels/cpu/kernels.h"
+#include "csrc/backend/entries.h"
 #include "remote.h"
 
 using namespace mlx_fused;
+
+constexpr const CpuEntry* kTables[] = MF_TABLES(baseline_entries);
 
 int main() {
   for (Request request; receive(stdin, &request, sizeof request);) {
@@ -17,17 +19,18 @@ int main() {
       bytes.resize(size);
       receive(stdin, bytes.data(), size);
     }
-    void* buffers[kRopeBuffers] = {};
-    for (size_t i = 0; i < kRopeBuffers; ++i) {
+    void* buffers[kRemoteBuffers] = {};
+    for (size_t i = 0; i < kRemoteBuffers; ++i) {
       if (const auto [allocation, offset] = request.buffers[i]; allocation >= 0) {
         buffers[i] = allocations[allocation].data() + offset;
       }
     }
 
     // In two ranges, as two threads would run it.
-    const cpu::Task task = {request.kernel, request.format, request.options, args.data(), buffers};
-    cpu::run_baseline(task, request.units / 2, request.units);
-    cpu::run_baseline(task, 0, request.units / 2);
+    const CpuEntry& entry = find_entry(kTables, request.kernel);
+    const CpuTask task = {request.type, buffers, args.data(), request.constants};
+    entry.run(task, request.units / 2, request.units);
+    entry.run(task, 0, request.units / 2);
     for (const std::vector<char>& bytes : allocations) {
       send(stdout, bytes.data(), bytes.size());
     }

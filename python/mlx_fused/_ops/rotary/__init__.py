@@ -106,7 +106,7 @@ class Rotary:
     """
 
     __slots__ = ("_native", "_remake", "_table_length", "_text")
-    _native: ext.Rotation
+    _native: ext.Rotary
     _remake: Callable[[], "Rotary"]
     _table_length: int | None
     _text: str
@@ -149,7 +149,7 @@ class Rotary:
         }
         shown = (f", {k}={'[...]' if isinstance(v, list) else v}" for k, v in options.items())
         return cls._assemble(
-            ext.rotation_from_freqs(divisors, rows, start, traditional, scale, mscale),
+            ext.rotary_from_freqs(divisors, rows, start, traditional, scale, mscale),
             partial(cls, dims, **options),
             None,
             f"Rotary({dims}{''.join(shown)})",
@@ -157,7 +157,7 @@ class Rotary:
 
     @classmethod
     def _assemble(
-        cls, native: ext.Rotation, remake: Callable[[], "Rotary"], length: int | None, text: str
+        cls, native: ext.Rotary, remake: Callable[[], "Rotary"], length: int | None, text: str
     ) -> "Rotary":
         self = object.__new__(cls)
         for name, value in zip(Rotary.__slots__, (native, remake, length, text), strict=True):
@@ -183,7 +183,7 @@ class Rotary:
         table = mx.stack([cos, sin], axis=-1)
         mx.eval(table)
         return cls._assemble(
-            ext.rotation_from_table(table, _flag("traditional", traditional)),
+            ext.rotary_from_table(table, _flag("traditional", traditional)),
             partial(cls.from_tables, table[..., 0], table[..., 1], traditional=traditional),
             cos.shape[0],
             f"Rotary.from_tables({cos.shape[0]} x {cos.shape[1]}, traditional={traditional})",
@@ -238,7 +238,7 @@ class Rotary:
 Rotary.__module__ = "mlx_fused"
 
 
-def native_rotation(op: str, rotary: Rotary) -> ext.Rotation:
+def native_rotation(op: str, rotary: Rotary) -> ext.Rotary:
     if not isinstance(rotary, Rotary):
         raise TypeError(f"[{op}] rotary must be a Rotary, but got {type(rotary).__name__}.")
     return rotary._native

@@ -1,0 +1,37 @@
+// Reads MLX's graph of pending arrays.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "mlx/primitives.h"
+
+namespace mlx_fused {
+
+namespace mx = mlx::core;
+
+inline bool is_pending(const mx::array& x) {
+  return x.has_primitive() && x.status() == mx::array::unscheduled;
+}
+
+// MLX exports few of its primitives' types, so they are recognised by name.
+inline bool is_named(const mx::array& x, std::string_view name) {
+  return name == x.primitive().name();
+}
+
+// Whether this thread is inside mx.compile, mx.grad, mx.vmap or another transform.
+bool is_tracing();
+
+// The input whose buffer `x` may share or take over, or null if its primitive makes a new one.
+const mx::array* buffer_source(const mx::array& x);
+
+// Whether `x` is a result of mx.depends, and if so, the arrays that it was made to depend on.
+inline bool is_depends(const mx::array& x) { return is_named(x, "Depends"); }
+inline std::span<const mx::array> dependencies_of(const mx::array& x) {
+  return std::span(x.inputs()).subspan(x.siblings().size() + 1);
+}
+
+// Whether `x` is the pending transpose of its one input, to these axes.
+bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes);
+
+}  // namespace mlx_fused

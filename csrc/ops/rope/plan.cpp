@@ -1,0 +1,238 @@
+#include "csrc/ops/rope/plan.h"
+
+#include "csrc/core/planning.h"
+
+namespace mlx_fused::rope {
+namespace {
+
+// Four SIMD groups: small enough that a call of a few tokens still spreads over several cores.
+constexpr uint32_t kThreads = 128;
+
+// The threadgroup memory for each head of each thread: see Cells in kernels/rope/gpu.h.
+constexpr uint32_t kNoteBytes = 2 * sizeof(float);
+constexpr uint32_t kRowBytes = 2 * kChunkBytes;
+
+// A thread takes more heads, and so computes fewer angles, only while this many threads remain to
+// fill a GPU.
+constexpr uint64_t kThreadsToFill = 1 << 15;
+
+struct PartBindings {
+  RopeBuffer in;
+  RopeBuffer out;
+  RopeBuffer norm;
+  const PoolBindings* pool;
+};
+constexpr RopeBuffer kNone = kRopeBuffers;
+constexpr PartBindings kPartBindings[kParts] = {
+    {kQ, kQOut, kQNorm, nullptr}, {kK, kKOut, kKNorm, &kPools[0]}, {kV, kNone, kNone, &kPools[1]}};
+
+// Which axis of an input is which. The axes before `first_inner` number the sequences.
+struct InputAxes {
+  int token;
+  int head;  // -1 if there is none.
+  size_t first_inner;
+};
+
+InputAxes input_axes(const RopeCall& call, const RopeArrays& arrays, int rank) {
+  if (call.locator() != kSequential) {
+    return {0, 1, 0};
+  }
+  // Sequences with one offset share their angles, as heads do.
+  const bool one_offset = !arrays[kOffsets] || arrays[kOffsets]->size() == 1;
+  if (rank == 3 && !one_offset) {
+    return {1, -1, 1};
+  }
+  return {rank - 2, rank - 3, size_t(rank - 3)};
+}
+
+Axes plan_sequences(const RopeArrays& arrays, const mx::array& lead, size_t rank) {
+  mx::Strides offsets(rank, 0);
+  if (rank > 0 && arrays[kOffsets] && arrays[kOffsets]->size() > 1) {
+    offsets[0] = arrays[kOffsets]->strides()[0];
+  }
+  OperandStrides operands = {};
+  for (uint32_t which = 0; which < kParts; ++which) {
+    const mx::array* in = arrays[kPartBindings[which].in];
+    operands[which] = in ? in->strides().data() : nullptr;
+  }
+  operands[kOffsetsOperand] = offsets.data();
+  return to_axes(merge_axes(lead.shape(), rank, operands));
+}
+
+// Fills in where a part's data is.
+void plan_data(
+    Part& part,
+    const PartBindings& bindings,
+    const RopeCall& call,
+    const RopeArrays& arrays,
+    InputAxes axes,
+    Alignment& alignment) {
+  const auto array = [&](RopeBuffer buffer) { return buffer == kNone ? nullptr : arrays[buffer]; };
+  const mx::array& in = *arrays[bindings.in];
+  part.heads = axes.head < 0 ? 1 : in.shape(axes.head);
+  part.size = in.shape(-1);
+  part.in_token = in.strides(axes.token);
+  part.in_head = axes.head < 0 ? 0 : in.strides(axes.head);
+  part.in_feature = in.strides(-1);
+  const uint32_t paired = call.settings.traditional ? part.dims : part.dims / 2;
+  alignment.add((part.start | paired) * in.itemsize());
+  alignment.add_rows(&in);
+
+  if (const mx::array* out = array(bindings.out)) {
+    part.has_out = true;
+    part.out_sequence = int64_t(part.heads) * in.shape(axes.token) * part.size;
+    part.out_token = out->strides(axes.token);
+    part.out_head = axes.head < 0 ? 0 : out->strides(axes.head);
+    alignment.add_rows(out);
+  }
+  if (const mx::array* norm = array(bindings.norm)) {
+    part.norm = weights_of(norm);
+    alignment.add_rows(norm);
+  }
+  if (bindings.pool && arrays[bindings.pool->rows]->size() > 0) {
+    const Pool pool = bindings.pool->in(arrays);
+    part.has_pool = true;
+    part.pool = describe_pool(pool, call.heads_first, part.size);
+    if (!pool.is_quantized()) {
+      alignment.add_rows(pool.rows);
+    }
+  }
+}
+
+// Zero unless the lanes of a head have to talk to one another.
+uint32_t cell_bytes(const Part& part) {
+  return part.pool.bits != 0         ? kNoteBytes + kRowBytes
+      : part.norm.type != kNoWeights ? kNoteBytes
+                                     : 0;
+}
+
+bool shares_heads(const Part& part) { return cell_bytes(part) > 0; }
+
+uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t most) {
+  if (const uint32_t forced = tuning().heads_per_thread) {
+    return std::bit_floor(std::min(forced, most));
+  }
+  return uint32_t(std::bit_floor(std::clamp<uint64_t>(lanes_in_call / kThreadsToFill, 1, most)));
+}
+
+// Nothing here but the split into bundles depends on the number of tokens, and no sum crosses a
+// bundle's heads, so a token's bits do not depend on its batch.
+void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, uint32_t max_threadgroup_bytes) {
+  uint64_t lanes_per_token = 0;
+  uint32_t lanes[kParts];
+  plan.threads = kThreads;
+  for (uint32_t which = 0; which < kParts; ++which) {
+    const Part& part = plan.args.parts[which];
+    lanes[which] = part.heads == 0
+        ? 0
+        : ceil_div(part.start, 2 * width) + ceil_div(part.dims, 2 * width) +
+            ceil_div(part.size - part.start - part.dims, 2 * width);
+    lanes_per_token += uint64_t(lanes[which]) * part.heads;
+    if (shares_heads(part) && lanes[which] > kThreads) {
+      plan.threads = kMaxThreads;
+    }
+  }
+  uint32_t most = kMaxHeadsPerThread;
+  for (const Part& part : plan.args.parts) {
+    if (shares_heads(part)) {
+      most = std::min(most, max_threadgroup_bytes / (plan.threads * cell_bytes(part)));
+    }
+  }
+  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, most);
+  plan.options.heads_per_thread = heads;
+  const uint32_t cells = heads * plan.threads;
+  plan.args.first_row_chunk = cells * kNoteBytes / kChunkBytes;
+
+  uint32_t next = 0;
+  for (uint32_t which = 0; which < kParts; ++which) {
+    Part& part = plan.args.parts[which];
+    const uint32_t bundles = ceil_div(part.heads, heads);
+    part.lanes = divisor(lanes[which]);
+    part.bundles = divisor(bundles);
+    part.items = tokens * bundles * lanes[which];
+    part.items_per_threadgroup =
+        plan.threads - (shares_heads(part) ? plan.threads % part.lanes.value : 0);
+    part.first_threadgroup = next;
+    plan.threadgroups[which] = ceil_div(part.items, part.items_per_threadgroup);
+    plan.threadgroup_bytes[which] = cells * cell_bytes(part);
+    next += plan.threadgroups[which];
+  }
+  plan.split = tuning().split;
+}
+
+}  // namespace
+
+Tuning& tuning() {
+  static Tuning forced;
+  return forced;
+}
+
+LocateArgs plan_locate(
+    const RopeArrays& arrays, uint32_t tokens, uint32_t blocks, uint32_t block_size) {
+  LocateArgs args = {};
+  args.positions = index_array(arrays[kPositions]);
+  args.slots = index_array(arrays[kSlots]);
+  args.offsets = index_array(arrays[kOffsets]);
+  args.seqlens = index_array(arrays[kSeqlens]);
+  args.cu_seqlens = index_array(arrays[kCuSeqlens]);
+  args.paging = describe_paging(blocks, block_size, arrays[kBlockTable]);
+  args.sequences = arrays[kSeqlens] ? arrays[kSeqlens]->shape(0) : 0;
+  args.tokens = tokens;
+  return args;
+}
+
+RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend& backend) {
+  const mx::array& lead = *arrays[arrays[kQ] ? kQ : kK];
+  const InputAxes axes = input_axes(call, arrays, int(lead.ndim()));
+  uint32_t tokens = lead.shape(axes.token);
+  for (size_t i = 0; i < axes.first_inner; ++i) {
+    tokens *= lead.shape()[i];
+  }
+
+  RopePlan plan = {};
+  RopeArgs& args = plan.args;
+  args.length = divisor(lead.shape(axes.token));
+  args.norm_eps = call.norm_eps;
+  args.sequences = plan_sequences(arrays, lead, axes.first_inner);
+  args.angle = call.settings.args;
+  args.angle.freq_stride = arrays[kAngles]->strides()[0];
+  uint32_t blocks = 0;
+  uint32_t block_size = 0;
+  if (arrays[kKPool]) {
+    const PoolAxes pool(*arrays[kKPool], call.heads_first);
+    blocks = pool.blocks;
+    block_size = pool.block_size;
+  }
+  args.locate = plan_locate(arrays, tokens, blocks, block_size);
+  args.locate.first_position = call.first_position;
+  args.locate.first_index = call.first_index;
+
+  Options& options = plan.options;
+  Alignment alignment(backend);
+  options.traditional = call.settings.traditional;
+  options.locator = call.locator();
+  options.angles = call.settings.source;
+  for (uint32_t which = 0; which < kParts; ++which) {
+    Part& part = args.parts[which];
+    if (which != kPartV) {
+      part.size = lead.shape(-1);
+      part.start = call.settings.start;
+      part.dims = call.settings.dims;
+    }
+    const mx::array* in = arrays[kPartBindings[which].in];
+    if (in && in->size() > 0) {
+      plan_data(part, kPartBindings[which], call, arrays, axes, alignment);
+      options.norm |= part.norm.type != kNoWeights;
+      options.quantize |= part.pool.bits != 0;
+      plan.bytes += in->nbytes() * (1 + part.has_out + part.has_pool);
+    }
+  }
+  options.access = alignment.access();
+  options.only_part = kParts;
+  if (const uint32_t bytes = backend.max_threadgroup_bytes()) {
+    plan_grid(plan, tokens, width_of(lead), bytes);
+  }
+  return plan;
+}
+
+}  // namespace mlx_fused::rope

@@ -1,0 +1,71 @@
+// What Metal and CUDA spell differently: barriers, SIMD-group sums and 16-bit floats.
+#pragma once
+
+#include "kernels/common/args.h"
+
+#if defined(__CUDACC__)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace mlx_fused {
+
+// A 32-bit word holds two 16-bit elements, the first in its low bits.
+#if defined(__METAL_VERSION__)
+
+MF_FUNC void synchronize_threadgroup() {
+  metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+}
+
+MF_FUNC float sum_over_simdgroup(float x) { return metal::simd_sum(x); }
+
+MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {
+  return float(as_type<half>(uint16_t(word >> 16 * which)));
+}
+
+MF_FUNC uint32_t narrow(Float16, float first, float second) {
+  return uint32_t(as_type<uint16_t>(half(first))) | uint32_t(as_type<uint16_t>(half(second))) << 16;
+}
+
+MF_FUNC uint32_t narrow(BFloat16, float first, float second) {
+  return uint32_t(as_type<uint16_t>(static_cast<bfloat>(first))) |
+      uint32_t(as_type<uint16_t>(static_cast<bfloat>(second))) << 16;
+}
+
+#else
+
+MF_FUNC void synchronize_threadgroup() { __syncthreads(); }
+
+MF_FUNC float sum_over_simdgroup(float x) {
+  MF_UNROLL
+  for (int distance = kSimdWidth / 2; distance > 0; distance /= 2) {
+    x += __shfl_xor_sync(0xffffffffu, x, distance);
+  }
+  return x;
+}
+
+MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {
+  return __half2float(__ushort_as_half(uint16_t(word >> 16 * which)));
+}
+
+MF_FUNC uint32_t narrow(Float16, float first, float second) {
+  const __half2 pair = __floats2half2_rn(first, second);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+MF_FUNC uint32_t narrow(BFloat16, float first, float second) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+#endif
+
+MF_FUNC float widen(BFloat16, uint32_t word, uint32_t which) {
+  return Scalar::as_float(which ? word & 0xffff0000u : word << 16);
+}
+
+MF_FUNC float widen(Float32, uint32_t word, uint32_t) { return Scalar::as_float(word); }
+
+MF_FUNC uint32_t narrow(Float32, float only, float) { return Scalar::as_bits(only); }
+
+}  // namespace mlx_fused

@@ -1,0 +1,74 @@
+// Finds a token's position, and its place in the pools.
+#pragma once
+
+#include "kernels/paged/address.h"
+#include "kernels/rope/args.h"
+
+namespace mlx_fused {
+namespace rope {
+
+struct Token {
+  int64_t position;
+  Place place;
+};
+
+MF_FUNC Token locate_listed(IndexBuffers b, const MF_CONSTANT LocateArgs& a, uint32_t index) {
+  const Token token = {
+      read_index(b.positions, a.positions, index),
+      place_of_slot(a.paging, uint64_t(read_index(b.slots, a.slots, index)))};
+  return token;
+}
+
+MF_FUNC Token locate_ragged(IndexBuffers b, const MF_CONSTANT LocateArgs& a, uint32_t index) {
+  Token token = {0, {kNowhere, 0}};
+  if (a.sequences == 0) {
+    return token;
+  }
+  const uint32_t sequence = find_sequence(b.cu_seqlens, a.cu_seqlens, a.sequences, index);
+  const int64_t begin = read_index(b.cu_seqlens, a.cu_seqlens, sequence);
+  const int64_t end = read_index(b.cu_seqlens, a.cu_seqlens, sequence + 1);
+  const int64_t held = read_index(b.seqlens, a.seqlens, sequence);
+  if (begin < 0 || begin > int64_t(index) || end <= int64_t(index)) {
+    return token;
+  }
+  const uint64_t position = uint64_t(held) + uint64_t(int64_t(index) - begin);
+  token.position = int64_t(position);
+  token.place = place_of_position(a.paging, b.block_table, sequence, position);
+  return token;
+}
+
+// Token `index` of sequence `sequence`. Only kSequential has more than one sequence in this sense.
+MF_FUNC Token locate(
+    IndexBuffers b,
+    const MF_CONSTANT RopeArgs& a,
+    uint32_t locator,
+    uint32_t sequence,
+    uint32_t index) {
+  if (locator == kListed) {
+    return locate_listed(b, a.locate, index);
+  }
+  if (locator == kRagged) {
+    return locate_ragged(b, a.locate, index);
+  }
+  const int64_t at = offset_of(a.sequences, kOffsetsOperand, sequence);
+  const uint64_t first =
+      uint64_t(read_index_at(b.offsets, a.locate.offsets, at)) + uint64_t(a.locate.first_position);
+  const Token token = {int64_t(first + index), {sequence, a.locate.first_index + index}};
+  return token;
+}
+
+// The whole of locate_tokens for one token.
+MF_FUNC void locate_token(LocateBuffers b, const MF_CONSTANT LocateArgs& a, uint32_t index) {
+  if (index >= a.tokens) {
+    return;
+  }
+  const Token token = locate_ragged(b.indices, a, index);
+  const int64_t limit = int64_t(kMaxIndex);
+  const int64_t position = token.position < -limit ? -limit : token.position;
+  const uint32_t slot = token.place.block * a.paging.block_size.value + token.place.offset;
+  b.positions_out[index] = int32_t(position > limit ? limit : position);
+  b.slots_out[index] = token.place.block == kNowhere ? -1 : int32_t(slot);
+}
+
+}  // namespace rope
+}  // namespace mlx_fused
