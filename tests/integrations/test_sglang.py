@@ -1,11 +1,8 @@
-"""sglang.install(), each time in a new interpreter."""
-
-import sys
-import zipfile
+"""sglang.install() without SGLang, each time in a new interpreter."""
 
 import pytest
 
-from toolchain import cached_folder, missing, python, run
+from toolchain import python
 
 REACHES_US = """
 import mlx_fused, os
@@ -61,63 +58,18 @@ print("sgl_kernel.metal" in sys.modules)
     assert python(code, env={"SGLANG_MLX_USE_CUSTOM_ROPE": switch}).strip() == expected
 
 
-def sglang_sources():
-    """SGLang's own MLX back end, from its wheel, without the rest of the engine."""
-
-    def fill(folder, final):
-        target = [
-            "--python-version=3.12",
-            "--platform=manylinux_2_34_x86_64",
-            "--only-binary=:all:",
-        ]
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "--no-deps",
-            *target,
-            "-d",
-            folder,
-            "sglang==1.0.1",
-        )
-        wheel = next(folder.glob("*.whl"))
-        with zipfile.ZipFile(wheel) as archive:
-            wanted = ("sglang/srt/hardware_backend/mlx/", "sglang/srt/environ.py")
-            names = [name for name in archive.namelist() if name.startswith(wanted)]
-            archive.extractall(folder, [name for name in names if "__init__" not in name])
-        wheel.unlink()
-
-    try:
-        return cached_folder("sglang-1.0.1", fill)
-    except RuntimeError as error:
-        missing(f"SGLang's wheel could not be downloaded: {error}")
-
-
-def test_sglangs_own_code_selects_and_calls_our_kernel():
+def test_direct_call_writes_the_pools():
     code = """
-import sys
-from types import SimpleNamespace
-sys.path.insert(0, sys.argv[1])
-import mlx.core as mx, mlx_fused
-mlx_fused.sglang.install()
-from sglang.srt.hardware_backend.mlx import aot
-from sglang.srt.hardware_backend.mlx.kv_cache.attention_wrapper import MLXAttentionWrapper
-from architectures import build
-from helpers import distance, normal, primitives
-
-attention = build("llama").layers[0].self_attn
-registry = aot.MLX_AOT_KERNEL_REGISTRY
-kernels = registry.build_kernel_set(sample_attn=attention, n_kv_heads=2, head_dim=32)
-pool = SimpleNamespace(k_buffer=[mx.zeros((8, 2, 32))], v_buffer=[mx.zeros((8, 2, 32))])
-positions, slots = mx.array([5, 40, 7]), mx.array([6, 0, 3])
-q, k, v = (normal(3, heads, 1, 32, seed=seed) for seed, heads in enumerate((4, 2, 2)))
-context = aot.MlxAOTRoPEContext(kernels.rope, pool, slots)
-q_rot, _ = MLXAttentionWrapper._rope_custom_aot(q, k, v, positions, 0, context)
-print("RopePoolFused" in primitives(q_rot), max(
-    distance(q_rot, attention.rope(q, offset=positions)),
-    distance(pool.k_buffer[0][slots], attention.rope(k, offset=positions)[:, :, 0]),
-    distance(pool.v_buffer[0][slots], v[:, :, 0]),
-) < 1e-4)
+from sgl_kernel.metal import rope_pool_fused
+from helpers import call_arguments, same_bits
+call = call_arguments()
+_, k, k_pool, v_pool = rope_pool_fused(**call)
+print(same_bits(k_pool[call["slots"]], k), same_bits(v_pool[call["slots"]], call["v"]))
 """
-    assert python(code, sglang_sources()).split()[-2:] == ["True", "True"]
+    assert python(INSTALL + code).split() == ["True", "True"]
+
+
+def test_folder_that_is_only_named_sglang_is_not_taken_for_it(tmp_path):
+    (tmp_path / "sglang").mkdir()
+    code = "import sys; sys.path.insert(0, sys.argv[1])\n" + INSTALL + REACHES_US
+    assert python(code, tmp_path).strip() == "1"
