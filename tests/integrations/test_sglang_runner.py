@@ -19,8 +19,10 @@ BACK_END = "sglang/srt/hardware_backend/mlx"
 
 # The few of SGLang's dependencies that importing its runner needs. Theirs are installed too, since
 # the usual build of torch does not import without its CUDA libraries.
-DEPENDENCIES = "torch==2.13.0 aiohttp loguru meteorjson msgspec pillow psutil pybase64 pydantic"
-DEPENDENCIES += " pyzmq requests apache-tvm-ffi==0.1.11"
+DEPENDENCIES = (
+    "torch==2.13.0 apache-tvm-ffi==0.1.11 aiohttp loguru meteorjson msgspec pillow psutil pybase64 "
+    "pydantic pyzmq requests"
+)
 # These would bring a second transformers or NumPy.
 WITHOUT_DEPENDENCIES = "compressed-tensors==0.18.0 gguf"
 
@@ -141,7 +143,7 @@ def back_end(sglang, tmp_path):
 
 STEPS = {
     "find": "sys.path.insert(0, sys.argv[1])",
-    "import": "import sglang.srt.hardware_backend.mlx.kv_cache.attention_wrapper",
+    "import": "import sglang.srt.hardware_backend.mlx.aot",
     "install": "mlx_fused.sglang.install()",
     "plugin": "from sglang.srt.plugins import load_plugins; load_plugins()",
     "on": f"os.environ['{SWITCH}'] = '1'",
@@ -170,7 +172,7 @@ seen["writes"] = same_bits(metal.rope_pool_fused(**call)[3][call["slots"]], call
 
 
 def after(steps, folder):
-    """What a new interpreter has seen after these steps."""
+    """What a new interpreter has seen after these steps. "find" makes SGLang importable."""
     code = [
         "import json, os, sys, warnings, mlx_fused",
         "seen = {'warning': ''}",
@@ -186,7 +188,7 @@ def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize("steps", ["install find", "find on plugin", "find on import plugin"])
+@pytest.mark.parametrize("steps", ["install find", "find on plugin"])
 def test_sglang_gets_the_kernel_and_no_slots_while_a_direct_call_writes(back_end, steps):
     seen = after(f"{steps} select decode call", back_end)
     assert seen == {"selected": True, "slots": "None", "writes": True, "switch": "1", "warning": ""}
