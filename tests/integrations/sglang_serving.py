@@ -9,9 +9,10 @@ import sys
 import warnings
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from itertools import count
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import mlx.core as mx
 import numpy as np
@@ -23,6 +24,10 @@ from helpers import primitives
 SWITCH = "SGLANG_MLX_USE_CUSTOM_ROPE"
 BACK_END = "sglang.srt.hardware_backend.mlx"
 SLOTS = 160
+UNUSED = """
+aiohttp requests zmq zmq.asyncio zmq.auth zmq.auth.thread
+torchvision torchvision.io torchvision.transforms torchvision.transforms.functional
+"""
 
 LLAMA = {
     "model_type": "llama",
@@ -53,11 +58,15 @@ MODELS = {
 
 
 def import_runner():
-    """SGLang imports Triton and torchvision on the way, and uses neither with MLX."""
+    """SGLang imports Triton and the modules of UNUSED on the way, but its runner calls none."""
     import torch
+
+    import_module("mlx_lm")  # First, or transformers would take the stand-ins for real packages.
+    for name in UNUSED.split():
+        sys.modules.setdefault(name, MagicMock(__spec__=ModuleSpec(name, None), __path__=[]))
     from sglang import _platform_stubs
 
-    # It has stand-ins, which it installs only when it sees a Mac.
+    # SGLang has its own stand-in for Triton, which it installs only when it sees a Mac.
     with (
         patch.object(_platform_stubs, "sys", wraps=sys) as system,
         patch.object(_platform_stubs.platform, "machine", lambda: "arm64"),
@@ -65,9 +74,6 @@ def import_runner():
     ):
         system.configure_mock(platform="darwin", modules=sys.modules, meta_path=sys.meta_path)
         _platform_stubs.install_platform_stubs()
-    import_module("mlx_lm")  # First, or transformers would take the stand-in for torchvision.
-    for part in ("", ".io", ".transforms", ".transforms.functional"):
-        _platform_stubs._make_mock(f"torchvision{part}")
     return import_module(f"{BACK_END}.model_runner").MlxModelRunner
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -19,10 +20,9 @@ BACK_END = "sglang/srt/hardware_backend/mlx"
 
 # The few of SGLang's dependencies that importing its runner needs. Theirs are installed too, since
 # the usual build of torch does not import without its CUDA libraries.
-DEPENDENCIES = (
-    "torch==2.13.0 apache-tvm-ffi==0.1.11 aiohttp loguru meteorjson msgspec pillow psutil pybase64 "
-    "pydantic pyzmq requests"
-)
+DEPENDENCIES = "torch==2.13.0 apache-tvm-ffi==0.1.11 loguru meteorjson msgspec psutil pybase64"
+# The test extra normally brings these along.
+IF_ABSENT = {"PIL": "pillow", "pydantic": "pydantic"}
 # These would bring a second transformers or NumPy.
 WITHOUT_DEPENDENCIES = "compressed-tensors==0.18.0 gguf"
 
@@ -49,7 +49,8 @@ def sglang():
 def runs(sglang, tmp_path_factory):
     """What each way of serving gave. SGLang is slow to import, so two interpreters do them all."""
     name = f"sglang-1.0.1-dependencies-{sys.implementation.cache_tag}"
-    dependencies = downloaded(name, *DEPENDENCIES.split())
+    absent = [package for module, package in IF_ABSENT.items() if not find_spec(module)]
+    dependencies = downloaded("-".join([name, *absent]), *DEPENDENCIES.split(), *absent)
     code = """
 import json, pathlib, sys
 order, root, sglang, dependencies = sys.argv[1:]
