@@ -61,6 +61,8 @@ def import_runner():
     """SGLang imports Triton and the modules of UNUSED on the way, but its runner calls none."""
     import torch
 
+    torch.cuda.is_available = lambda: False  # Or SGLang would import its CUDA kernels.
+    mx.set_default_device(mx.cpu)
     import_module("mlx_lm")  # First, or transformers would take the stand-ins for real packages.
     for name in UNUSED.split():
         sys.modules.setdefault(name, MagicMock(__spec__=ModuleSpec(name, None), __path__=[]))

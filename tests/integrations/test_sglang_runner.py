@@ -60,8 +60,7 @@ from integrations import sglang_serving
 pathlib.Path(root, order).write_text(json.dumps(getattr(sglang_serving, order)(root)))
 """
     root, results = tmp_path_factory.mktemp("sglang"), {}
-    # With an NVIDIA GPU in sight, SGLang would import its CUDA kernels.
-    env = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "SGLANG_CACHE_DIR": str(root)}
+    env = {"HF_HUB_OFFLINE": "1", "SGLANG_CACHE_DIR": str(root)}
     for order in ("import_first", "install_first"):
         python(code, order, root, sglang, dependencies, env=env)
         results |= json.loads((root / order).read_text())
