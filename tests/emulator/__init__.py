@@ -4,50 +4,28 @@ import ctypes
 import json
 import runpy
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 from mlx_fused._extension import ext
-from toolchain import MLX_ROOT, ROOT, cached_folder, run, source_digest
+from toolchain import MLX_ROOT, ROOT, cached_folder, source_digest
 
-from .translate import CLANG, OPENCL, translate
-
-HERE = Path(__file__).parent
-SANITIZERS = [
-    "-fsanitize=address,alignment,array-bounds,shift,signed-integer-overflow",
-    "-fno-sanitize-recover=all",
-    "-shared-libsan",
-]
+from .build import HERE, build_library
 
 
 def _build(folder, final, sanitize):
     runpy.run_path(str(ROOT / "cmake/bundle_shaders.py"))["bundle"](ROOT, folder)
-    shader = translate(folder / "mlx_fused.metal", folder)
-    common = ["-O1", "-g1", "-fPIC", *(SANITIZERS if sanitize else [])]
-    host = [
-        *("-std=c++20", "-DNDEBUG", "-Wall", "-Wextra", "-Werror"),
-        *(f"-I{path}" for path in (HERE / "mock", HERE, folder, ROOT)),
-        f"-isystem{MLX_ROOT / 'include'}",
-        f'-DEMULATED_SOURCE="{final / "mlx_fused.metal"}"',
-    ]
-    sources = {
-        shader: [*OPENCL, "-w"],
-        HERE / "runtime.cpp": host,
-        HERE / "backend.cpp": host,
-        ROOT / "csrc/backend/metal.cpp": host,
-    }
-
-    def compile_one(source):
-        target = folder / f"{source.stem}.o"
-        run(CLANG, *sources[source], *common, "-c", source, "-o", target)
-        return target
-
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, sources))
-    # compiler-rt has the conversions to bfloat that libgcc 12 lacks.
-    link = ["-shared", "-Wl,-Bsymbolic", "--rtlib=compiler-rt", "--unwindlib=libgcc"]
-    run(CLANG, *common, *objects, *link, MLX_ROOT / "lib/libmlx.so", "-o", folder / "emulator.so")
+    build_library(
+        folder / "mlx_fused.metal",
+        folder / "emulator.so",
+        sanitize,
+        sources=[HERE / "backend.cpp", ROOT / "csrc/backend/metal.cpp"],
+        host_options=[
+            *(f"-I{path}" for path in (HERE / "mock", folder, ROOT)),
+            f"-isystem{MLX_ROOT / 'include'}",
+            f'-DEMULATED_SOURCE="{final / "mlx_fused.metal"}"',
+        ],
+        libraries=[MLX_ROOT / "lib/libmlx.so"],
+    )
 
 
 class Emulator:
@@ -63,8 +41,8 @@ class Emulator:
         self.folder = self.build(sanitize)
         self.library = str(self.folder / "emulator.so")
         self.backend = self.load()
-        self._take_log = ctypes.CDLL(self.library).emulator_take_log
-        self._take_log.restype = ctypes.c_char_p
+        self._native = ctypes.CDLL(self.library)
+        self._native.emulator_take_log.restype = ctypes.c_char_p
 
     def load(self, metallib=""):
         """A new Metal back end, as in a package with this .metallib or with none."""
@@ -78,7 +56,7 @@ class Emulator:
     @contextmanager
     def installed(self, backend=None):
         """CPU streams run on the emulated Metal back end inside the block."""
-        self.dispatches()
+        self.start_afresh()
         previous = ext.backend_for(False)
         ext.set_backend(False, backend or self.backend, "")
         try:
@@ -86,6 +64,10 @@ class Emulator:
         finally:
             ext.set_backend(False, previous, "")
 
+    def start_afresh(self):
+        """Empties the log and the command buffer, and counts commits and lookups from zero."""
+        self._native.emulator_start_afresh()
+
     def dispatches(self):
         """What has been dispatched since the last call."""
-        return [json.loads(line) for line in self._take_log().splitlines()]
+        return [json.loads(line) for line in self._native.emulator_take_log().splitlines()]

@@ -28,3 +28,13 @@ To as_type(From value) {
 }
 
 extern "C" threadgroup void* emulator_threadgroup_memory(int id, size_t size);
+
+// Waits for the whole threadgroup. One that orders no memory is only checked to be reached by all.
+extern "C" void emulator_barrier(bool orders_memory);
+// Waits for the SIMD group, and returns what each lane offered, 32 bytes apart. An absent lane
+// offers NaN. The result lasts until the caller next waits.
+extern "C" const thread void* emulator_exchange(const thread void* offer, size_t size);
+extern "C" uint emulator_lane();
+// Fewer than 32 in the last SIMD group of some threadgroups.
+extern "C" uint emulator_lanes();
+extern "C" void emulator_fail(const constant char* why);

@@ -6,16 +6,24 @@
 #include <fstream>
 #include <functional>
 #include <map>
+#include <set>
 #include <sstream>
 #include <stdexcept>
 
+#include "command_buffer.h"
 #include "mlx/array.h"
 #include "mlx/stream.h"
 #include "runtime.h"
 
+namespace NS {
+using UInteger = uintptr_t;
+}
+
 namespace MTL {
 
-enum DataType { DataTypeUInt, DataTypeBool };
+enum DataType { DataTypeUInt, DataTypeBool, DataTypeInt };
+
+class Buffer;
 
 struct Size {
   Size(uint64_t x, uint64_t y, uint64_t z) : width(x), height(y), depth(z) {}
@@ -24,10 +32,13 @@ struct Size {
 
 struct ComputePipelineState {
   size_t maxTotalThreadsPerThreadgroup() const { return 256; }
+  size_t staticThreadgroupMemoryLength() const {
+    return emulator::find_kernel(name)->declared_threadgroup_bytes;
+  }
 
   std::string origin;
   std::string name;
-  std::map<int, std::string> constants;
+  std::map<int, emulator::Constant> constants;
 };
 
 // A stand-in for a .metallib has Metal's header, and then the source.
@@ -42,6 +53,14 @@ struct Library {
 namespace emulator {
 // A line of JSON for each dispatch.
 inline std::ostringstream log;
+inline CommandBuffer command_buffer;
+inline size_t lookups = 0;
+
+extern "C" [[gnu::used]] inline void emulator_start_afresh() {
+  log.str("");
+  command_buffer = {};
+  lookups = 0;
+}
 
 // A very large buffer is used where it lies.
 inline bool is_copied(const mlx::core::array& x) { return x.buffer_size() <= 256 << 20; }
@@ -49,7 +68,7 @@ inline bool is_copied(const mlx::core::array& x) { return x.buffer_size() <= 256
 
 namespace mlx::core::metal {
 
-using MTLFCList = std::vector<std::tuple<const void*, MTL::DataType, size_t>>;
+using MTLFCList = std::vector<std::tuple<const void*, MTL::DataType, NS::UInteger>>;
 
 class Device {
  public:
@@ -78,15 +97,17 @@ class Device {
       MTL::Library* library,
       const std::string& hash_name = "",
       const MTLFCList& constants = {}) {
+    ++emulator::lookups;
     // Templates get their names from macros, so only a plain kernel can be found in the text.
     const bool missing = constants.empty() && library->text.find(name) == std::string::npos;
-    if (missing || !emulator::has_kernel(name)) {
+    if (missing || !emulator::find_kernel(name)) {
       throw std::runtime_error("[metal::Device] Unable to load kernel " + name);
     }
     MTL::ComputePipelineState fresh = {library->origin, name, {}};
     for (const auto& [value, type, index] : constants) {
-      fresh.constants[index].assign(
-          static_cast<const char*>(value), type == MTL::DataTypeBool ? 1 : 4);
+      constexpr const char* kTypes[] = {"unsigned int", "bool", "int"};
+      fresh.constants[index] = {kTypes[type], 0};
+      std::memcpy(&fresh.constants[index].bits, value, type == MTL::DataTypeBool ? 1 : 4);
     }
     return &library->pipelines.try_emplace(hash_name.empty() ? name : hash_name, fresh)
                 .first->second;
@@ -104,32 +125,65 @@ class CommandEncoder {
     pipeline_ = pipeline;
   }
 
-  void set_input_array(const array& x, int index) { bind(x, index, false); }
-  void set_output_array(array& x, int index) { bind(x, index, true); }
+  // MLX puts no barrier between dispatches for a buffer that is bound in this way alone.
+  void set_buffer(const MTL::Buffer* buffer, int index, int64_t /* offset */ = 0) {
+    emulator::command_buffer.add_uncounted(buffer);
+    untracked_.insert(index);
+  }
+
+  void set_input_array(const array& x, int index, int64_t offset = 0) {
+    bind(x, index, offset, false);
+  }
+
+  void set_output_array(array& x, int index, int64_t offset = 0) { bind(x, index, offset, true); }
+
+  // A kernel has ended when its dispatch returns, so nothing has to be kept alive for it.
+  void add_temporary(array) {}
 
   template <typename T>
   void set_bytes(const T* values, int count, int index) {
     if (count * sizeof(T) > 4096) {
-      throw std::runtime_error("[emulator] setBytes takes at most 4 KiB.");
+      emulator::fail("setBytes takes at most 4 KiB.");
     }
     const char* first = reinterpret_cast<const char*>(values);
     bytes_[index].assign(first, first + count * sizeof(T));
-    buffers_[index] = bytes_[index].data();
+    dispatch_.buffers[index] = bytes_[index].data();
+  }
+
+  template <typename T>
+  void set_bytes(const T& value, int index) {
+    set_bytes(&value, 1, index);
+  }
+
+  void set_threadgroup_memory_length(size_t length, int index) {
+    dispatch_.threadgroup_lengths[index] = length;
   }
 
   void dispatch_threadgroups(MTL::Size grid, MTL::Size group) {
-    if (grid.height * grid.depth * group.height * group.depth != 1) {
-      throw std::runtime_error("[emulator] Only grids of one dimension are emulated.");
+    if (!pipeline_) {
+      emulator::fail("Each dispatch must set its pipeline, and then its arguments.");
     }
-    record(grid.width, group.width);
-    emulator::run({pipeline_->name, pipeline_->constants, buffers_, grid.width, group.width});
+    if (!untracked_.empty()) {
+      emulator::fail("set_input_array or set_output_array must follow set_buffer at its index.");
+    }
+    if (group.width * group.height * group.depth > pipeline_->maxTotalThreadsPerThreadgroup()) {
+      emulator::fail("More threads in a threadgroup than the pipeline allows.");
+    }
+    dispatch_.kernel = pipeline_->name;
+    dispatch_.constants = pipeline_->constants;
+    dispatch_.threadgroups = {grid.width, grid.height, grid.depth};
+    dispatch_.threads = {group.width, group.height, group.depth};
+    emulator::command_buffer.end_dispatch();
+    record();
+    emulator::run(dispatch_);
     for (const auto& [original, copy] : copies_) {
       if (copy.written) {
         std::memcpy(original, copy.bytes.data(), copy.bytes.size());
       } else if (std::memcmp(original, copy.bytes.data(), copy.bytes.size()) != 0) {
-        throw std::runtime_error("[emulator] The kernel wrote to a buffer bound as an input.");
+        emulator::fail("The kernel wrote to a buffer bound as an input.");
       }
     }
+    *this = {};
   }
 
  private:
@@ -138,41 +192,48 @@ class CommandEncoder {
     bool written = false;
   };
 
-  void bind(const array& x, int index, bool written) {
+  void bind(const array& x, int index, int64_t offset, bool written) {
     if (x.size() == 0 || index < 0 || index > 30) {
-      throw std::runtime_error(
-          "[emulator] An empty array, or an index outside 0 to 30, was bound.");
+      emulator::fail("An empty array, or an index outside 0 to 30, was bound.");
     }
+    emulator::command_buffer.add(x);
+    untracked_.erase(index);
     (written ? outputs_ : inputs_).push_back(index);
-    char* original = const_cast<char*>(x.data<char>()) - x.offset();
-    if (!emulator::is_copied(x)) {
-      buffers_[index] = original + x.offset();
-      return;
+    char* memory = const_cast<char*>(x.data<char>()) - x.offset();
+    if (emulator::is_copied(x)) {
+      // By allocation, so that aliases stay aliases.
+      Copy& copy = copies_[memory];
+      if (copy.bytes.empty()) {
+        copy.bytes.assign(memory, memory + x.buffer_size());
+      }
+      copy.written |= written;
+      memory = copy.bytes.data();
     }
-    // By allocation, so that aliases stay aliases.
-    Copy& copy = copies_[original];
-    if (copy.bytes.empty()) {
-      copy.bytes.assign(original, original + x.buffer_size());
+    if (written) {
+      dispatch_.outputs.emplace_back(memory, x.buffer_size());
     }
-    copy.written |= written;
-    buffers_[index] = copy.bytes.data() + x.offset();
+    dispatch_.buffers[index] = memory + x.offset() + offset;
   }
 
-  void record(uint64_t threadgroups, uint64_t threads) const {
-    const auto list = [](const char* name, const std::vector<int>& values) {
+  void record() const {
+    const auto list = [](const char* name, const auto& values) {
       emulator::log << ", \"" << name << "\": [";
       for (size_t i = 0; i < values.size(); ++i) {
         emulator::log << (i ? ", " : "") << values[i];
       }
       emulator::log << "]";
     };
-    std::vector<int> constants;
-    for (const auto& [index, bytes] : pipeline_->constants) {
-      constants.push_back(bytes[0]);
+    std::vector<int64_t> constants;
+    for (const auto& [index, constant] : pipeline_->constants) {
+      constants.push_back(constant.type == "int" ? int32_t(constant.bits) : int64_t(constant.bits));
     }
     emulator::log << "{\"kernel\": \"" << pipeline_->name << "\", \"library\": \""
-                  << pipeline_->origin << "\", \"threadgroups\": " << threadgroups
-                  << ", \"threads\": " << threads;
+                  << pipeline_->origin
+                  << "\", \"threadgroup_bytes\": " << emulator::threadgroup_bytes(dispatch_)
+                  << ", \"commits\": " << emulator::command_buffer.commits()
+                  << ", \"lookups\": " << emulator::lookups;
+    list("threadgroups", dispatch_.threadgroups);
+    list("threads", dispatch_.threads);
     list("constants", constants);
     list("inputs", inputs_);
     list("outputs", outputs_);
@@ -180,9 +241,10 @@ class CommandEncoder {
   }
 
   MTL::ComputePipelineState* pipeline_ = nullptr;
-  std::map<int, void*> buffers_;
+  emulator::Dispatch dispatch_;
   std::map<char*, Copy> copies_;
   std::map<int, std::vector<char>> bytes_;
+  std::set<int> untracked_;
   std::vector<int> inputs_;
   std::vector<int> outputs_;
 };
