@@ -26,6 +26,7 @@ struct Dispatch;
 struct Kernel {
   const char* name;
   unsigned declared_threadgroup_bytes;
+  unsigned max_threads;
   // Sets the function constants, and fills `pointers` with the arguments that are not built in.
   void (*bind)(const Dispatch&, void** pointers);
   void (*run)(const BuiltIns&, void* const* pointers);

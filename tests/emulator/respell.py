@@ -11,7 +11,11 @@ INDICES = (
     *("thread_index_in_threadgroup", "thread_index_in_simdgroup"),
     *("simdgroup_index_in_threadgroup", "simdgroups_per_threadgroup", "threads_per_simdgroup"),
 )
-ATTRIBUTES = ("kernel", "host_name", "buffer", "__local", "function_constant", *POSITIONS, *INDICES)
+ATTRIBUTES = (
+    *("kernel", "host_name", "max_total_threads_per_threadgroup"),
+    *("buffer", "__local", "function_constant", *POSITIONS, *INDICES),
+)
+VECTOR = r"(?:metal::)?(?:(?:u?char|u?short|u?int|u?long|half|b?float)[234]|vec<[\w:, ]+>)"
 
 
 def annotation(name, value=0):
@@ -75,5 +79,25 @@ def threadgroup_variables(text):
     return re.sub(r"\b__local +([\w:<>, ]+) (\w+)((?:\[[^;=]*\])?);", rewrite, text)
 
 
+def vector_constructors(text):
+    return re.sub(rf"(?<!operator )\b({VECTOR})\(", r"emulator_constructor<\1>::make(", text)
+
+
+def thread_constructors(text):
+    """In OpenCL a temporary has no address space, so its constructor must not name one."""
+    classes = set(re.findall(r"\b(?:struct|class) (\w+)", text))
+    return re.sub(
+        r"(?<!operator )\b((\w+)\((?:[^()]|\([^()]*\))*\)\s*)__private\b",
+        lambda match: match[1] if match[2] in classes else match[0],
+        text,
+    )
+
+
+def math_pragmas(text):
+    """Arithmetic here is always exact, and never contracted."""
+    return re.sub(r"#pragma METAL fp (math_mode|contract)\(\w+\)", "", text)
+
+
 def respell(text):
+    text = math_pragmas(vector_constructors(thread_constructors(text)))
     return threadgroup_variables(attribute_lists(function_constants(text)))

@@ -16,12 +16,13 @@ constexpr size_t kMaxPointers = 2 * 31;
 // No address near this one is valid on x86-64, so an access faults whatever its offset.
 void* const kAbsent = reinterpret_cast<void*>(0xdead'0000'0000'0000);
 
-void check_sizes(const Dispatch& dispatch) {
+void check_sizes(const Kernel& kernel, const Dispatch& dispatch) {
   if (volume(dispatch.threads) == 0 || volume(dispatch.threadgroups) == 0) {
     fail("The grid is empty.");
   }
-  if (volume(dispatch.threads) > kMaxThreads) {
-    fail("More than 1024 threads in a threadgroup.");
+  if (const unsigned most = std::min(kernel.max_threads, kMaxThreads);
+      volume(dispatch.threads) > most) {
+    fail("More than " + std::to_string(most) + " threads in a threadgroup.");
   }
   for (int axis = 0; axis < 3; ++axis) {
     if (dispatch.threadgroups[axis] > UINT32_MAX / dispatch.threads[axis]) {
@@ -85,7 +86,7 @@ void run(const Dispatch& dispatch) {
   if (!kernel) {
     fail("No kernel is named " + dispatch.kernel + ".");
   }
-  check_sizes(dispatch);
+  check_sizes(*kernel, dispatch);
   free_threadgroup_memory();
   void* pointers[kMaxPointers];
   kernel->bind(dispatch, pointers);

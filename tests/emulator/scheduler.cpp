@@ -61,7 +61,7 @@ const Kernel* kernel;
 void* const* pointers;
 const char* complaint;
 // Those of the collective that the running SIMD group has just left.
-Offer offers[kSimdWidth];
+alignas(16) Offer offers[kSimdWidth];
 
 uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash + value + 1) * 0x9e3779b97f4a7c15;

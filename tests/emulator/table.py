@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import count
 
 from .respell import INDICES, POSITIONS
 from .tree import attributes, references, type_of, walk
@@ -32,11 +33,21 @@ def presence(shader, parameter):
     return f"emulator_constant_{shader.constants[flags.pop()]['name']}"
 
 
+def with_indices(declared):
+    """Each parameter and its attributes. A pointer with no index takes the first that is free."""
+    found = [attributes(parameter) for parameter in declared]
+    for parameter, own in zip(declared, found, strict=True):
+        if not own.keys() - {"optional"}:
+            name = "threadgroup" if "__local" in type_of(parameter) else "buffer"
+            taken = {int(other[name]) for other in found if name in other}
+            own[name] = next(index for index in count() if index not in taken)
+        yield parameter, own
+
+
 def parameters(shader, kernel):
     """The expressions for a kernel's pointers, and the arguments of a call to it."""
     pointers, arguments, bound, widths = [], [], set(), set()
-    for parameter in (p for p in kernel["inner"] if p["kind"] == "ParmVarDecl"):
-        own = attributes(parameter)
+    for parameter, own in with_indices([p for p in kernel["inner"] if p["kind"] == "ParmVarDecl"]):
         name = next((name for name in own if name != "optional"), "")
         width = components(parameter)
         if name in SPACES and re.search(rf"{SPACES[name]}.*[*&]", type_of(parameter)):
@@ -77,9 +88,10 @@ def entry(shader, name, kernel):
         *(f"pointers[{i}] = {pointer};" for i, pointer in enumerate(pointers)),
     ]
     declared = sum(int(attributes(node).get("threadgroup_bytes", 0)) for node in walk(kernel))
+    most_threads = attributes(kernel).get("max_total_threads_per_threadgroup", 1024)
     call = f"call({', '.join([kernel['mangledName'], *arguments])});"
     return (
-        f"{{{json.dumps(name)}, {declared},\n"
+        f"{{{json.dumps(name)}, {declared}, {most_threads},\n"
         f" [](const Dispatch& dispatch, void** pointers) {{ {' '.join(bind)} }},\n"
         f" [](const BuiltIns& thread, void* const* pointers) {{ {call} }}}},"
     )
@@ -98,6 +110,8 @@ def table(shader):
         own = attributes(kernel)
         if "kernel" in own and "mangledName" in kernel:
             name = own.get("host_name", kernel["name"])
+            if "host_name" not in own and kernel["mangledName"].startswith("_ZN"):
+                shader.refuse(kernel, "Metal adds the namespace to this name; give it a host_name")
             if name in entries:
                 shader.refuse(kernel, f"two kernels are named {name}")
             declarations.append(f"void {kernel['mangledName']}();")

@@ -35,6 +35,17 @@ def test_position_may_have_two_components(library):
     assert np.array_equal(out, np.stack(np.indices((6, 4))[::-1], -1))
 
 
+def test_buffer_without_an_index_takes_the_first_that_is_free(library):
+    out = scratch(1, np.uint32)
+    library.dispatch("numbered_in_order", [np.uint32(3), out, np.uint32(4)], 1, 64)
+    assert out[0] == 34
+
+
+def test_kernel_gets_no_more_threads_than_it_declares(library):
+    with pytest.raises(RuntimeError, match="More than 64 threads"):
+        library.dispatch("numbered_in_order", [], 1, 65)
+
+
 def test_absent_arguments_need_not_be_bound(library):
     out = scratch(2)
     library.dispatch("optional", [out], 1, 1, {0: NO_BIAS, 1: False})

@@ -12,7 +12,7 @@ from .paths import record_paths
 from .respell import respell
 from .rules import check
 from .table import table
-from .tree import InvalidMetal, Shader
+from .tree import LANGUAGE, InvalidMetal, Shader
 
 CLANG = "clang++-19"
 HERE = Path(__file__).parent
@@ -28,7 +28,7 @@ OPENCL = [
 ]
 METAL = [
     *("-D__METAL__", "-D__METAL_VERSION__=310"),
-    *(f"-I{HERE / 'language'}", "-include", "metal_builtins.h"),
+    *(f"-I{LANGUAGE}", "-include", "metal_builtins.h"),
 ]
 # Metal 3.1 is C++14.
 WARNINGS = ["-Wall", "-Wextra", "-Wpre-c++17-compat", "-Werror", "-Wno-gnu-line-marker"]

@@ -1,7 +1,9 @@
 """Clang's syntax tree of a respelled shader."""
 
 import re
+from pathlib import Path
 
+LANGUAGE = Path(__file__).parent / "language"
 FUNCTIONS = ("FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConversionDecl")
 
 
@@ -45,7 +47,8 @@ def references(node):
 class Shader:
     def __init__(self, tree, text):
         self.text = text
-        self.nodes = list(walk(tree))
+        own = [node for node in tree["inner"] if not self.is_library(node)]
+        self.nodes = [node for top in own for node in walk(top)]
         self.functions = {n["id"]: n for n in self.nodes if n.get("kind") in FUNCTIONS}
         self.uses = {key: references(node) for key, node in self.functions.items()}
         self.constants = {
@@ -59,9 +62,20 @@ class Shader:
             if "derived" in attributes(constant):
                 self.uses[key] = self.uses[by_name[f"emulator_derive_{constant['name']}"]]
 
+    def last_line(self, start, node):
+        """The nearest line that begins in this way, at or before a node."""
+        at = self.text.rfind(f"\n{start}", 0, node["range"]["begin"].get("offset", 0)) + 1
+        return self.text[at : self.text.find("\n", at)]
+
+    def is_library(self, node):
+        return f'"{LANGUAGE}/' in self.last_line("# ", node)
+
+    def uses_internals(self, node):
+        """This pragma lifts some of Metal's restrictions."""
+        return self.last_line("#pragma METAL internals", node).endswith("enable")
+
     def refuse(self, node, why):
-        before = self.text[: node["range"]["begin"].get("offset", 0)]
-        line = self.text[before.rfind("\n") + 1 :].partition("\n")[0]
+        line = self.last_line("", node)
         raise InvalidMetal(f"{why}, in: {line.strip()}")
 
     def reached_from(self, key):

@@ -51,3 +51,8 @@ constant bool has_bias = (high_bits >> 7 & 1) != 0;
   threadgroup float declared[8];
   out[0] = memory[index] + declared[0];
 }
+
+[[kernel, max_total_threads_per_threadgroup(2 * 32)]] void numbered_in_order(
+    device uint* first, const constant uint& zeroth [[buffer(0)]], const constant uint& second) {
+  *first = 10 * zeroth + second;
+}

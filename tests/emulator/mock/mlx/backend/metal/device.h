@@ -31,7 +31,9 @@ struct Size {
 };
 
 struct ComputePipelineState {
-  size_t maxTotalThreadsPerThreadgroup() const { return 256; }
+  size_t maxTotalThreadsPerThreadgroup() const {
+    return std::min(emulator::find_kernel(name)->max_threads, 256u);
+  }
   size_t staticThreadgroupMemoryLength() const {
     return emulator::find_kernel(name)->declared_threadgroup_bytes;
   }
