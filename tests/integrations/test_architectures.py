@@ -1,0 +1,38 @@
+"""accelerate on each architecture of mlx-lm, with the settings of a published checkpoint."""
+
+from functools import cache
+
+import mlx.core as mx
+import pytest
+
+import architectures
+from architectures import DOCS, MARKER, NOT_TRIED, TOLERANCE, TRIED
+from checkpoints import CHECKPOINTS, architecture
+
+# The table needs every outcome, so one worker computes them all, once.
+pytestmark = pytest.mark.xdist_group("architectures")
+
+
+@cache
+def outcome(name):
+    with mx.stream(mx.cpu):
+        return architectures.check(architectures.build(name))
+
+
+def test_every_architecture_has_a_checkpoint():
+    assert {architecture(name) for name in CHECKPOINTS} == set(architectures.names())
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
+    if name in NOT_TRIED:
+        pytest.skip(NOT_TRIED[name])
+    got = outcome(name)
+    assert got.difference < TOLERANCE
+    assert got.launches == got.passes * len(got.report.fused)
+
+
+def test_table_in_the_docs_is_current():
+    expected = architectures.table({name: outcome(name) for name in TRIED})
+    written = DOCS.read_text("utf-8").partition(MARKER)[2]
+    assert written == expected, "Run: python tests/architectures.py"
