@@ -51,10 +51,11 @@ def config(name, **changes):
 
 def build(name, **changes):
     module = importlib.import_module(f"mlx_lm.models.{architecture(name)}")
+    settings = config(name, **changes)
     mx.random.seed(0)
     # BitNet's projections are a Metal kernel, so plain ones take their place.
     with mock.patch("mlx_lm.models.bitnet.BitLinear", nn.Linear):
-        model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
+        model = module.Model(module.ModelArgs.from_dict(settings))
 
     # Norm weights start as ones and some others as zeros, which would hide a mistake with either.
     def shaken(x):
@@ -62,6 +63,11 @@ def build(name, **changes):
         return x + 0.2 * mx.random.normal(x.shape, x.dtype) if is_flat else x
 
     model.update(tree_map(shaken, model.parameters()))
+    # Granite scales its scores down so far that small weights would attend evenly, rotated or not.
+    if "attention_multiplier" in settings:
+        for path, layer in model.named_modules():
+            if path.endswith(("q_proj", "k_proj")):
+                layer.weight *= 8
     model.eval()
     mx.eval(model.parameters())
     return model

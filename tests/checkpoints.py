@@ -66,15 +66,19 @@ HEAD_SIZES = ("head_dim", "qk_rope_head_dim", "hidden_size_per_head")
 # Settings that name the kind of each layer, and those after which the kinds repeat.
 KINDS = (
     *("layer_types", "_block_types", "hybrid_layer_pattern", "hybrid_override_pattern"),
-    *("no_rope_layers", "compress_ratios"),
+    "no_rope_layers",
 )
 PERIODS = (
     *("sliding_window_pattern", "full_attention_interval", "layer_group_size"),
     *("no_rope_layer_interval", "attn_layer_period"),
 )
 # Depths that those settings do not reveal.
-OWN_DEPTHS = {"gemma3": 6, "llama4": 4, "kimi_k3": 4, "kimi_linear": 4, "minimax_m3_vl": 4}
-OWN_DEPTHS |= {"afm7": 4, "nemotron-nas": 7}
+OWN_DEPTHS = {
+    **each(4, "afm7 kimi_k3 kimi_linear llama4 minimax_m3_vl"),
+    "gemma3": 6,
+    "nemotron-nas": 7,
+    "deepseek_v41": 25,
+}
 
 OWN_SETTINGS = {
     **each({"hidden_size": HEADS * 128}, "cohere2 exaone"),  # Their heads must fill the width.
@@ -95,7 +99,7 @@ def depth(config):
     """The fewest leading layers that hold one of each kind."""
     kinds = [config[key] for key in KINDS if config.get(key)]
     periods = [config[key] for key in PERIODS if isinstance(config.get(key), int)]
-    return max(LAYERS, *periods, *(own.index(kind) + 1 for own in kinds for kind in own), 0)
+    return max([LAYERS, *periods, *(own.index(kind) + 1 for own in kinds for kind in own)])
 
 
 def shrunk(key, value, heads, layers, full_depth):

@@ -8,6 +8,7 @@ import pytest
 import architectures
 from architectures import DOCS, MARKER, NOT_TRIED, TOLERANCE, TRIED
 from checkpoints import CHECKPOINTS, architecture
+from helpers import distance
 
 # The table needs every outcome, so one worker computes them all, once.
 pytestmark = pytest.mark.xdist_group("architectures")
@@ -30,6 +31,21 @@ def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
     got = outcome(name)
     assert got.difference < TOLERANCE
     assert got.launches == got.passes * len(got.report.fused)
+
+
+@pytest.mark.parametrize("name", ["llama", "granite", "granitemoe", "granitemoehybrid/antares"])
+def test_a_step_rotated_one_position_late_would_exceed_the_tolerance(name, monkeypatch):
+    rope = mx.fast.rope
+
+    def late(x, *args, offset, **kwargs):
+        return rope(x, *args, offset=offset + (x.shape[-2] == 1), **kwargs)
+
+    with mx.stream(mx.cpu):
+        model = architectures.build(name)
+        expected, _ = architectures.decode(model)
+        monkeypatch.setattr(mx.fast, "rope", late)
+        got, _ = architectures.decode(model)
+        assert distance(got, expected) > 10 * TOLERANCE * mx.abs(expected).max().item()
 
 
 def test_table_in_the_docs_is_current():
