@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import mlx_fused
-from mlx_fused._tools.verify import oracle
+from mlx_fused._tools.families.rope import oracle
 
 SIZE, BASE, WINDOW = 128, 10_000.0, 64
 
@@ -21,7 +21,7 @@ def largest_error(rope: Callable[..., mx.array], last: int) -> float:
         mx.array(x.swapaxes(0, 1)), SIZE, traditional=False, base=BASE, scale=1.0, offset=first
     )
     positions = np.arange(first, last + 1)
-    exact, lengths = oracle.rotate(x.astype(np.float64), positions, oracle.Rotation(SIZE, BASE))
+    exact, lengths = oracle.rotate(x.astype(np.float64), positions, oracle.RotarySpec(SIZE, BASE))
     return float((np.abs(np.array(got).swapaxes(0, 1) - exact) / lengths).max())
 
 

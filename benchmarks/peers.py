@@ -15,8 +15,8 @@ import mlx.core as mx
 
 import mlx_fused
 import replay
-from mlx_fused._tools.bench.rope import BASE, PoolWrite
 from mlx_fused._tools.bench.timing import normal, streaming_rate
+from mlx_fused._tools.families.rope.contests import BASE, PoolWrite
 
 Q_HEADS, HEADS, SIZE = PoolWrite().heads
 SLOTS, PAGE, LAYERS, POSITIONS = 32768, 16, 32, 4096

@@ -48,4 +48,4 @@ def primitives(*outputs):
     """The names of the primitives that evaluating `outputs` would run."""
     dot = io.StringIO()
     mx.export_to_dot(dot, *outputs)
-    return re.findall(r'label ="(\w+)"', dot.getvalue())
+    return re.findall(r'label ="(\w+)', dot.getvalue())

@@ -9,6 +9,7 @@
 #include "csrc/accelerate/binding.h"
 #include "csrc/accelerate/pattern.h"
 #include "csrc/accelerate/watch.h"
+#include "csrc/core/binding.h"
 #include "csrc/paged/arguments.h"
 #include "mlx/ops.h"
 
@@ -211,8 +212,14 @@ void define_cache_update(nb::module_& module) {
   nb::class_<Claim>(module, "Claim")
       // A deep copy of a cache shares its buffers, so both lose the right.
       .def("__deepcopy__", [](Claim& claim, nb::handle) { claim.revoke(); })
-      .def("__reduce__", [](nb::handle) { return nb::object(nb::make_tuple(nb::none().type(), nb::tuple())); });
-  module.def("update_cache", update_cache, nb::sig("def update_cache(cache: object, keys: mlx.core.array, values: mlx.core.array, " "index: int, rows: int, appends: bool, /) -> tuple[typing.Any, typing.Any] | None"));
+      .def("__reduce__", [](nb::handle) {
+        return Tuple<nb::any, nb::any>(nb::make_tuple(nb::none().type(), nb::tuple()));
+      });
+  module.def(
+      "update_cache", update_cache,
+      nb::sig(
+          "def update_cache(cache: object, keys: mlx.core.array, values: mlx.core.array, "
+          "index: int, rows: int, appends: bool, /) -> tuple[typing.Any, typing.Any] | None"));
 }
 
 }  // namespace mlx_fused

@@ -23,7 +23,9 @@ const mx::array* buffer_source(const mx::array& x) {
   if (is_depends(x)) {
     return &x.inputs()[x.sibling_position()];
   }
-  const std::string_view name = x.primitive().name();
+  // Some names go on, as "View float32" and "Scatter Sum" do.
+  std::string_view name = x.primitive().name();
+  name = name.substr(0, name.find(' '));
   return std::ranges::find(kViews, name) != std::end(kViews) ? &x.inputs()[0] : nullptr;
 }
 

@@ -18,7 +18,7 @@ def _build(folder, final, sanitize):
         folder / "mlx_fused.metal",
         folder / "emulator.so",
         sanitize,
-        sources=[HERE / "backend.cpp", ROOT / "csrc/backend/metal.cpp"],
+        sources=[HERE / "backend.cpp", *sorted(ROOT.glob("csrc/backend/metal*.cpp"))],
         host_options=[
             *(f"-I{path}" for path in (HERE / "mock", folder, ROOT)),
             f"-isystem{MLX_ROOT / 'include'}",

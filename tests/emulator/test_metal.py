@@ -32,7 +32,10 @@ def test_fused_path_is_one_dispatch_with_no_idle_thread(emulated):
     assert only["kernel"] == "rope_bfloat16"
     assert only["outputs"] == [K_POOL, V_POOL, Q_OUT, K_OUT]
     elements = sum(arguments[name].size for name in "qkv")
-    assert math.prod(only["threadgroups"] + only["threads"]) * 16 * only["heads_per_thread"] == elements
+    assert (
+        math.prod(only["threadgroups"] + only["threads"]) * 16 * only["heads_per_thread"]
+        == elements
+    )
 
 
 def test_split_path_is_three_dispatches_that_share_no_output(emulated):
@@ -91,7 +94,7 @@ def test_large_pools_cause_no_commit(emulated, joint, split):
 
 def test_large_input_does_cause_a_commit(emulated):
     large = mx.zeros((45 << 20,), mx.float16)
-    ends = large[:: large.size // 4]
+    ends = large[:: large.size - 1]
     assert [d["commits"] for d in dispatches(emulated, moe.silu_mul(ends, ends))] == [1]
 
 

@@ -72,9 +72,11 @@ def test_step_has_no_stock_rope_cache_update_or_head_norm(backend, name):
         norms = sum(names.count(name) for name in ("RMSNorm", "Rsqrt", "Sqrt"))
         return norms, {"RoPE", "Cos", "SliceUpdate"} & set(names)
 
-    (stock_norms, stock_nodes), (norms, nodes) = map(step, pair(name))
+    stock, fused = architectures.build(name), architectures.build(name)
+    accelerate(fused)
+    (stock_norms, stock_nodes), (norms, nodes) = step(stock), step(fused)
     assert stock_nodes
-    assert (norms, nodes) == (stock_norms - 2 * LAYERS, set())
+    assert (norms, nodes) == (stock_norms - 2 * len(stock.layers), set())
 
 
 @pytest.mark.parametrize("kind", CACHES)

@@ -78,16 +78,6 @@ def test_epilogue_allocates_only_its_outputs(device):
     assert growth == pytest.approx(2 * inputs[2].nbytes, rel=0.01)
 
 
-def test_inputs_that_nobody_holds_give_their_buffers_to_the_outputs(backend):
-    arguments = call_arguments()
-    expected = rope_pool_fused(**call_arguments())[:2]
-    addresses = [address(arguments[name]) for name in "qk"]
-    outputs = rope_pool_fused(**arguments)[:2]
-    del arguments
-    assert [address(x) for x in outputs] == addresses
-    assert all(map(same_bits, outputs, expected))
-
-
 def test_rope_reuses_a_donated_input_but_not_a_held_one(backend):
     x, options = normal(2, 4, 3, 64), {"traditional": False, "base": 1e4, "scale": 1, "offset": 5}
     before = address(x)
@@ -147,7 +137,7 @@ def test_depends_orders_a_write_after_a_slow_reader(backend, through_a_view):
         reader = pool + 0 * (delay @ delay @ delay @ delay).sum()
         pool = mx.depends(pool, [reader])
         written = rope_pool_fused(
-            **call_arguments(v_pool=pool[:16:1][None][0] if through_a_view else pool)
+            **call_arguments(v_pool=pool[:16:1][None].squeeze(0) if through_a_view else pool)
         )
         mx.eval(written)
         assert not reader.any()

@@ -12,9 +12,10 @@ from helpers import call_arguments, distance, normal, same_bits
 from mlx_fused import Rotary, moe, rope, rope_pool_fused
 from mlx_fused._backends import CPU_VARIANTS, Variant
 from mlx_fused._extension import ext
-from mlx_fused._tools.verify.calls import PoolCall
-from mlx_fused._tools.verify.cases import FORMATS
-from mlx_fused._tools.verify.oracle import Rotation
+from mlx_fused._tools.families.rope.calls import PoolCall
+from mlx_fused._tools.families.rope.oracle import RotarySpec
+from mlx_fused._tools.verify.pools import FORMATS, Pools
+from probe import launches, probing
 
 
 def tolerance(dtype, position):
@@ -90,19 +91,24 @@ def test_sglang_call_matches_mx_fast_rope_and_a_scatter(path, dtype):
 
 @pytest.mark.parametrize("norms", ["", "qk"])
 @pytest.mark.parametrize("size", [46, 72, 128])
+@pytest.mark.parametrize("backend", ["emulator", "gpu"], indirect=True)
 def test_bits_do_not_depend_on_the_path(backend, dtype, size, norms):
-    call = PoolCall(9, (7, 3), size, norms=norms)
+    call, grids = PoolCall(33, (7, 3), size, pools=Pools(blocks=9), norms=norms), set()
     expected = call(dtype)
     for variant in (Variant(split=s, heads_per_thread=h) for s in (False, True) for h in (1, 2, 4)):
-        with variant.forced():
+        with variant.forced(), probing():
             assert all(map(np.array_equal, call(dtype), expected))
+            grid = tuple(launch.threadgroups for launch in launches())
+        assert len(grid) == (3 if variant.split else 1)
+        grids.add(grid)
+    assert len(grids) == 6
 
 
 @pytest.mark.parametrize("traditional", [False, True])
 def test_rotation_has_the_same_bits_on_every_back_end(backend, dtype, traditional):
     if backend == "gpu" and mx.metal.is_available():
         pytest.skip("Apple's GPUs are promised the error bound, but not the CPU's last bit")
-    call = PoolCall(9, size=72, rotation=Rotation(64, traditional=traditional, mscale=1.1))
+    call = PoolCall(9, size=72, rotation=RotarySpec(64, traditional=traditional, mscale=1.1))
     got = call(dtype)
     ext.set_backend(False, None, "")  # Takes the emulator out, if it is in.
     for variant in CPU_VARIANTS:

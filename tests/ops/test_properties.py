@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 from helpers import normal
 from mlx_fused import rope_pool_fused
 from mlx_fused._backends import Variant
+from mlx_fused._tools.families.moe.calls import SiluCall, SumCall
+from mlx_fused._tools.families.rope.calls import AppendCall, PoolCall, RopeCall
+from mlx_fused._tools.families.rope.oracle import RotarySpec
 from mlx_fused._tools.verify.arrays import DTYPES, LAYOUTS
-from mlx_fused._tools.verify.calls import AppendCall, PoolCall, RopeCall
-from mlx_fused._tools.verify.cases import FORMATS
-from mlx_fused._tools.verify.moe_calls import SiluCall, SumCall
-from mlx_fused._tools.verify.oracle import Rotation
-from mlx_fused._tools.verify.rotated import Pools
+from mlx_fused._tools.verify.pools import FORMATS, Pools
 
 dtypes = st.sampled_from(list(DTYPES.values()))
 views = st.one_of(st.just("contiguous"), st.sampled_from(LAYOUTS))
@@ -31,7 +30,7 @@ def rotations(draw, size):
     # A coarse grain keeps the wide accesses in play.
     grain = draw(st.sampled_from([1, 4, 8]))
     dims = 2 * grain * draw(st.integers(0, size // (2 * grain)))
-    return Rotation(
+    return RotarySpec(
         dims,
         base=draw(st.floats(1.5, 1e9)),
         traditional=draw(st.booleans()),
@@ -98,7 +97,7 @@ def test_any_ragged_batch_stays_inside_its_slots(backend, data, dtype, rising):
     st.integers(-(2**31), 2**31 - 4),
 )
 def test_any_lazy_freqs_keep_the_error_bound(backend, freqs, scale, offset):
-    RopeCall((1, 2, 3, 16), Rotation(16, freqs=freqs, scale=scale), offset)(mx.float32)
+    RopeCall((1, 2, 3, 16), RotarySpec(16, freqs=freqs, scale=scale), offset)(mx.float32)
 
 
 @given(

@@ -13,7 +13,7 @@ import mlx_fused
 import stubs
 from mlx_fused import _build, _ops
 from mlx_fused._extension import ext
-from mlx_fused._tools.bench import report
+from mlx_fused._tools.bench import report, timing
 from mlx_fused._tools.cli import main
 from toolchain import ROOT, python, run
 
@@ -96,7 +96,9 @@ def test_package_is_typed_and_bundles_no_libmlx():
 def test_stub_is_the_one_that_the_bindings_generate():
     def declarations(text):
         body = ast.parse(text).body
-        return [ast.dump(node) for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+        return [
+            ast.dump(node) for node in body if not isinstance(node, ast.Import | ast.ImportFrom)
+        ]
 
     committed = (PACKAGE / "_ext.pyi").read_text()
     assert declarations(committed) == declarations(stubs.generate()), "Run: ./dev stubs"
@@ -133,24 +135,39 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert main(["bench", "--tokens", "2", *files]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [result["op"] for result in results] == list(report.CONTESTS)
+    keys = {"op", "tokens", "moved_bytes", "fused", "split", "one_op", "stock", "speedup"}
+    assert all(result.keys() == keys for result in results)
     assert all(r["speedup"] == min(r["stock"].values()) / r["fused"] for r in results)
     assert capsys.readouterr().out.count("x  ") == len(results)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    "op", ["rope_pool_fused", "norm", "rope_transposed", "weighted_sum_rms_norm"]
-)
-def test_bench_baselines_compute_what_the_op_does(op):
-    def result(pick):
-        mx.random.seed(0)
-        outputs = pick(report.CONTESTS[op](2))()
-        return (outputs if isinstance(outputs, mx.array) else outputs[0]).astype(mx.float32)
+def results_of(step):
+    """Everything that a step returns, flat and in float32."""
 
-    fused = result(lambda contest: contest.fused)
-    for name in report.CONTESTS[op](2).stock:
-        stock = result(lambda contest, name=name: contest.stock[name])
-        assert mx.linalg.norm(stock - fused) < 0.1 * mx.linalg.norm(fused)
+    def flat(x):
+        if isinstance(x, mx.array):
+            return [x.astype(mx.float32).flatten()]
+        if isinstance(x[0], mx.array) and x[0].dtype == mx.uint32:
+            return flat(mx.dequantize(*x, group_size=64, bits=8))
+        return [part for one in x for part in flat(one)]
+
+    return flat(step())
+
+
+@pytest.mark.parametrize("op", report.CONTESTS)
+def test_bench_baselines_compute_what_the_op_does(monkeypatch, op):
+    # A longer chain would add up more of bfloat16's roundings, and hide a small mistake.
+    monkeypatch.setattr(timing.Chain, "layers", 1)
+
+    def contest():
+        mx.random.seed(0)
+        return report.CONTESTS[op](2)
+
+    fused = results_of(contest().fused)
+    for name in contest().stock:
+        for ours, stock in zip(fused, results_of(contest().stock[name]), strict=True):
+            assert mx.linalg.norm(stock - ours) < 0.01 * mx.linalg.norm(ours), name
 
 
 @pytest.mark.parametrize(

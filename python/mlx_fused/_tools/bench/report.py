@@ -2,29 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 
 from ..._backends import Variant
-from . import moe, rope
+from ..families import gathered
 from .timing import Contest, forced, microseconds, on_gpu, one_op
 
-CONTESTS: dict[str, Callable[[int], Contest]] = {
-    "rope_pool_fused": rope.PoolWrite(),
-    "norm": rope.PoolWrite(norm=True),
-    "norm_8bit": rope.PoolWrite(norm=True, bits=8),
-    "rope": rope.rope,
-    "rope_transposed": partial(rope.rope, transposed=True),
-    "rope_freqs": partial(rope.rope, lazy_freqs=True),
-    "append_kv": rope.append_kv,
-    "weighted_sum_rms_norm": moe.weighted_sum_rms_norm,
-    "silu_mul": moe.silu_mul,
-}
-
-# These have more than one part, and so a split path.
-_SPLIT = ("rope_pool_fused", "norm", "norm_8bit", "append_kv")
+CONTESTS: dict[str, Callable[[int], Contest]] = gathered("contests", "CONTESTS")
 
 
 @dataclass(frozen=True)
@@ -57,7 +43,7 @@ def measure(op: str, tokens: int, heads_per_thread: int = 0) -> Result:
     steps = {"fused": contest.fused, "one op": one_op(contest.chain), **contest.stock}
     if heads_per_thread:
         steps["fused"] = forced(contest.fused, Variant(heads_per_thread=heads_per_thread))
-    if on_gpu() and op in _SPLIT:
+    if on_gpu() and contest.has_split_path:
         steps["split"] = forced(
             contest.fused, Variant(split=True, heads_per_thread=heads_per_thread)
         )

@@ -42,6 +42,7 @@ class Contest:
     chain: Chain
     fused: Step
     stock: Mapping[str, Step]  # Every way of writing it that could be the fastest.
+    has_split_path: bool = False  # The op has several parts, which can be dispatched one by one.
 
 
 def normal(*shape: int, dtype: mx.Dtype) -> mx.array:

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from ..._backends import Variant, default_backend, variants_of
 from .arrays import DTYPES
-from .cases import CASES, Case
+from .case import Case
+from .cases import CASES
 
 _FAULTS_SHOWN = 20
 

@@ -5,10 +5,21 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ... import moe
+from .... import moe
+from ...verify.arrays import (
+    bits_of,
+    check_bits,
+    check_close,
+    decode,
+    encode,
+    place,
+    place_together,
+    to_mlx,
+)
+from ...verify.oracle import rms_norm
 from . import oracle
-from .arrays import bits_of, check_bits, check_close, decode, encode, place, place_together, to_mlx
-from .rotated import NORM_EPS
+
+NORM_EPS = 1e-5
 
 FLOAT32_EPSILON = 2.0**-23
 
@@ -82,7 +93,7 @@ class SumCall:
             )
             check_close(name, got, dtype, exact, self.experts * FLOAT32_EPSILON * terms)
         check_bits("the new residual", fused, added)
-        exact = oracle.rms_norm(decode(fused, dtype), exact_inputs[3], NORM_EPS)
+        exact = rms_norm(decode(fused, dtype), exact_inputs[3], NORM_EPS)
         check_close("the norm", normed, dtype, exact, 2e-6 * np.abs(exact))
 
         a, b, c, d = (to_mlx(one.expected, dtypes[name]) for name, one in placed.items())

@@ -1,11 +1,10 @@
-"""Checks that the cases of the RoPE family share: rotated heads, and pools that receive them."""
+"""Pools among sentinels, and the check of what was written to them."""
 
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
-from ..._ops.rotary import Rotary
 from ..._ops.types import Pool
 from . import oracle
 from .arrays import (
@@ -14,60 +13,16 @@ from .arrays import (
     Placed,
     bits_of,
     check_bits,
-    check_close,
     decode,
     encode,
     place,
     place_together,
     to_mlx,
 )
-from .oracle import Floats, Ints, Rotation
-
-# The promised error before rounding, as a share of the pair's length. The norm adds its own.
-ROTATION_ERROR = 1e-6
-NORM_ERROR = 5e-7
-NORM_EPS = 1e-5
+from .oracle import Floats, Ints
 
 Format = tuple[int, int]  # Bits and group size.
-
-
-def make_rotary(rotation: Rotation) -> Rotary:
-    if rotation.table is not None:
-        angles = rotation.angles(np.arange(rotation.table))
-        cos, sin = (mx.array(f(angles).astype(np.float32)) for f in (np.cos, np.sin))
-        return Rotary.from_tables(cos, sin, traditional=rotation.traditional)
-    return Rotary(
-        rotation.dims,
-        base=rotation.base if rotation.freqs is None else None,
-        freqs=rotation.freqs,
-        traditional=rotation.traditional,
-        scale=rotation.scale,
-        mscale=rotation.mscale,
-        start=rotation.start,
-        axes=rotation.axes,
-    )
-
-
-def check_rotated(
-    name: str,
-    got: Bits,
-    source: Bits,
-    dtype: mx.Dtype,
-    positions: Ints,
-    rotation: Rotation,
-    norm: Floats | None = None,
-) -> None:
-    x = decode(source, dtype)
-    if norm is not None:
-        x = oracle.rms_norm(x, norm, NORM_EPS)
-    with np.errstate(invalid="ignore"):  # Some cases pass signalling NaNs through.
-        exact, lengths = oracle.rotate(x, positions, rotation)
-        error = lengths * (ROTATION_ERROR + (0 if norm is None else NORM_ERROR))
-    check_close(name, got, dtype, exact, error)
-    if norm is None:
-        passed = np.ones(x.shape[-1], bool)
-        passed[rotation.start : rotation.start + rotation.dims] = False
-        check_bits(f"the part of {name} that is not rotated", got[..., passed], source[..., passed])
+FORMATS = [(bits, group) for bits in (4, 8) for group in (32, 64, 128)]
 
 
 def _check_quantized(

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ... import _ops
-from ..._ops.rotary import Rotary
-from .timing import Chain, Contest, Step, normal
+from .... import _ops
+from ...._ops.rotary import Rotary
+from ...bench.timing import Chain, Contest, Step, normal
 
 BASE = 500_000.0
 EPS = 1e-6
@@ -141,6 +141,7 @@ class PoolWrite:
                 "compiled": chained(mx.compile(stock(_fast_rope)), lambda: (slots, positions)),
                 "compiled, cos/sin once a step": chained(mx.compile(stock(_table_rope)), tables),
             },
+            has_split_path=True,
         )
 
 
@@ -204,4 +205,16 @@ def append_kv(tokens: int, *, sequences: int = 10) -> Contest:
         chain,
         partial(step, fused, paged),
         {"eager": partial(step, stock, flat), "compiled": partial(step, mx.compile(stock), flat)},
+        has_split_path=True,
     )
+
+
+CONTESTS = {
+    "rope_pool_fused": PoolWrite(),
+    "norm": PoolWrite(norm=True),
+    "norm_8bit": PoolWrite(norm=True, bits=8),
+    "rope": rope,
+    "rope_transposed": partial(rope, transposed=True),
+    "rope_freqs": partial(rope, lazy_freqs=True),
+    "append_kv": append_kv,
+}

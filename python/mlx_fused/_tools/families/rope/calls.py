@@ -7,12 +7,24 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from ... import _ops
-from ..._extension import ext
-from . import oracle
-from .arrays import Bits, Placed, bits_of, check_bits, decode, encode, place, place_together, to_mlx
-from .oracle import Ints, Rotation
-from .rotated import NORM_EPS, Pools, check_buffers, check_rotated, make_rotary
+from .... import _ops
+from ...._extension import ext
+from ...verify import oracle
+from ...verify.arrays import (
+    Bits,
+    Placed,
+    bits_of,
+    check_bits,
+    decode,
+    encode,
+    place,
+    place_together,
+    to_mlx,
+)
+from ...verify.oracle import Ints
+from ...verify.pools import Pools, check_buffers
+from .oracle import RotarySpec
+from .rotated import NORM_EPS, check_rotated, make_rotary
 
 
 def _layout(pools: Pools) -> Literal["NHD", "HND"]:
@@ -38,7 +50,7 @@ class PoolCall:
     heads: tuple[int, int] = (5, 2)
     size: int = 64
     v_size: int | None = None
-    rotation: Rotation | None = None  # None passes rope_base.
+    rotation: RotarySpec | None = None  # None passes rope_base.
     positions: Sequence[Any] | None = None
     slots: Sequence[int] | None = None
     pools: Pools = field(default_factory=Pools)
@@ -52,7 +64,7 @@ class PoolCall:
     seed: int = 0
 
     def _inputs(
-        self, rng: np.random.Generator, dtype: mx.Dtype, rotation: Rotation
+        self, rng: np.random.Generator, dtype: mx.Dtype, rotation: RotarySpec
     ) -> list[Placed]:
         q_heads, heads = self.heads
         shapes = [(q_heads, self.size), (heads, self.size), (heads, self.v_size or self.size)]
@@ -75,7 +87,7 @@ class PoolCall:
             [lambda x: x[:, :q_heads], lambda x: x[:, q_heads:-heads], lambda x: x[:, -heads:]],
         )
 
-    def _tokens(self, rng: np.random.Generator, rotation: Rotation) -> tuple[Ints, Ints]:
+    def _tokens(self, rng: np.random.Generator, rotation: RotarySpec) -> tuple[Ints, Ints]:
         rows = () if rotation.axes is None else (max(rotation.axes) + 1,)
         positions = rng.integers(0, rotation.table or 200_000, (*rows, self.tokens))
         capacity = self.pools.blocks * self.pools.block_size
@@ -88,7 +100,7 @@ class PoolCall:
     def __call__(self, dtype: mx.Dtype) -> list[Bits]:
         """Returns the bits of q_rot and k_rot."""
         rng = np.random.default_rng(self.seed)
-        rotation = self.rotation or Rotation(self.size)
+        rotation = self.rotation or RotarySpec(self.size)
         rotary = make_rotary(rotation)
         positions, slots = self._tokens(rng, rotation)
         placed = dict(zip("qkv", self._inputs(rng, dtype, rotation), strict=True))
@@ -154,7 +166,7 @@ class AppendCall:
     heads: int = 3
     size: int = 64
     v_size: int | None = None
-    rotation: Rotation | None = None
+    rotation: RotarySpec | None = None
     view: str = "contiguous"
     index_dtype: mx.Dtype = mx.int32
     index_view: str = "contiguous"
@@ -226,7 +238,7 @@ class RopeCall:
     """rope. Its freqs have to be float32 numbers."""
 
     shape: tuple[int, ...] = (2, 5, 3, 64)
-    rotation: Rotation = field(default_factory=lambda: Rotation(64))
+    rotation: RotarySpec = field(default_factory=lambda: RotarySpec(64))
     offset: int | Sequence[int] = 1000
     offset_dtype: mx.Dtype | None = None  # None passes an int.
     view: str = "contiguous"
@@ -269,7 +281,7 @@ class CacheCall:
     normed: bool = False
 
     def __call__(self, dtype: mx.Dtype) -> None:
-        rng, batch, rotation = np.random.default_rng(3), self.pools.blocks, Rotation(64)
+        rng, batch, rotation = np.random.default_rng(3), self.pools.blocks, RotarySpec(64)
         q, k, v = (
             place(
                 encode(rng.standard_normal((batch, n, self.length, 64)), dtype),

@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ... import moe
-from .timing import Chain, Contest, normal
+from .... import moe
+from ...bench.timing import Chain, Contest, normal
 
 EXPERTS, WIDTH, EXPERT_WIDTH, EPS = 8, 2048, 768, 1e-6
 DTYPE = mx.bfloat16
@@ -69,3 +69,6 @@ def silu_mul(tokens: int) -> Contest:
     # What mlx-lm calls swiglu.
     swiglu = mx.compile(lambda gate, up: gate * mx.sigmoid(gate) * up, shapeless=True)
     return Contest(chain, partial(step, moe.silu_mul), {"compiled": partial(step, swiglu)})
+
+
+CONTESTS = {"weighted_sum_rms_norm": weighted_sum_rms_norm, "silu_mul": silu_mul}

@@ -1,0 +1,63 @@
+// Stands in front of a real back end. It logs each launch, and can change it in one of two ways.
+#include "csrc/backend/backend.h"
+
+#include <utility>
+#include <vector>
+
+namespace mlx_fused {
+namespace {
+
+std::string launches;
+
+class Probe : public Backend {
+ public:
+  Probe(std::string mode, Backend& inner) : mode_(std::move(mode)), inner_(inner) {}
+
+  const char* name() const override { return inner_.name(); }
+  std::string describe() override { return inner_.describe(); }
+  uint32_t max_threadgroup_bytes() const override { return inner_.max_threadgroup_bytes(); }
+  void allocate(mx::array& out, mx::Stream stream) override { inner_.allocate(out, stream); }
+  void hold(const mx::array& x, mx::Stream stream) override { inner_.hold(x, stream); }
+  uintptr_t address(const mx::array& x) const override { return inner_.address(x); }
+
+  void launch(const Launch& launch, mx::Stream stream) override {
+    launches += std::to_string(launch.grid.threadgroups.x) + " " + std::to_string(launch.after.size());
+    launches += "\n";
+    Launch changed = launch;
+    std::vector<Binding> bindings(launch.bindings.begin(), launch.bindings.end());
+    changed.bindings = bindings;
+    if (mode_ == "misname") {
+      changed.kernel = "nameless";
+    }
+    if (mode_ != "twice") {
+      return inner_.launch(changed, stream);
+    }
+    // The kernel's result goes to scratch memory, and is then its first input.
+    const Binding out = bindings.back();
+    const mx::array between = inner_.scratch(out.array->shape(), out.array->dtype(), stream);
+    bindings.back().array = &between;
+    inner_.launch(changed, stream);
+    bindings.front().array = &between;
+    bindings.back() = out;
+    inner_.launch(changed, stream);
+  }
+
+ private:
+  std::string mode_;
+  Backend& inner_;
+};
+
+}  // namespace
+
+extern "C" Backend* mlx_fused_create_backend(const char* mode, Backend* inner) {
+  return new Probe(mode, *inner);
+}
+
+// A line for each launch since the last call: its threadgroups, and how many arrays it waits for.
+extern "C" const char* probe_take_log() {
+  static std::string taken;
+  taken = std::exchange(launches, "");
+  return taken.c_str();
+}
+
+}  // namespace mlx_fused
