@@ -10,6 +10,7 @@ import pytest
 
 from emulator.build import HERE
 from emulator.standalone import Library, scratch
+from mlx_fused._tools.families.rope.oracle import RotarySpec, rotate
 from mlx_fused._tools.verify import oracle
 from mlx_fused._tools.verify.arrays import DTYPES, check_close, decode, encode
 from toolchain import MLX_ROOT
@@ -228,6 +229,6 @@ def test_rope_matches_the_oracle(rope, fmt, tokens, traditional):
         rope.dispatch(f"rope_single_{fmt.name}", buffers, (2, 3), (16, 2), constants)
     else:
         rope.dispatch(f"rope_{fmt.name}", buffers, (2, 3, 2), (16, 2, 1), constants)
-    rotation = oracle.Rotation(SIZE, traditional=traditional)
-    exact, lengths = oracle.rotate(values.swapaxes(0, 1), first + np.arange(tokens), rotation)
+    rotation = RotarySpec(SIZE, traditional=traditional)
+    exact, lengths = rotate(values.swapaxes(0, 1), first + np.arange(tokens), rotation)
     fmt.check(out.swapaxes(0, 1), exact, FLOAT32 * lengths)
