@@ -61,6 +61,8 @@ def compile_shader(shader, folder, flags, options=()):
     module = clang(*OPENCL, *flags, *UNOPTIMISED_IR, poison, "-w", folder / "shader.cl", "-o", "-")
     # A reference may be an absent argument, which the optimiser must not read ahead of its test.
     module = re.sub(r" dereferenceable\(\d+\)", "", module)
+    # Inlining everything into each kernel makes the build many times slower.
+    module = module.replace(" alwaysinline ", " ")
     (folder / "shader.ll").write_text(record_paths(module))
     clang(*flags, "-c", folder / "shader.ll", "-o", folder / "shader.o")
     clang(*flags, f"-I{HERE}", "-c", folder / "kernels.cpp", "-o", folder / "kernels.o")
