@@ -181,10 +181,12 @@ class Rotary:
         if sin.shape != cos.shape:
             _refuse(f"sin must have the shape of cos, {cos.shape}", sin.shape)
         table = mx.stack([cos, sin], axis=-1)
-        mx.eval(table)
+        # A lazy array can be evaluated only by the thread that made it, so none may be kept.
+        halves = table[..., 0], table[..., 1]
+        mx.eval(table, halves)
         return cls._assemble(
             ext.rotary_from_table(table, _flag("traditional", traditional)),
-            partial(cls.from_tables, table[..., 0], table[..., 1], traditional=traditional),
+            partial(cls.from_tables, *halves, traditional=traditional),
             cos.shape[0],
             f"Rotary.from_tables({cos.shape[0]} x {cos.shape[1]}, traditional={traditional})",
         )
@@ -195,20 +197,27 @@ class Rotary:
         config: Mapping[str, Any] | str | os.PathLike[str],
         *,
         layer_type: str | None = None,
+        layer: int | None = None,
         traditional: bool = False,
+        context_length: int | None = None,
     ) -> "Rotary":
-        """The rotation that a Hugging Face config describes.
+        """The rotation that a Hugging Face config describes. Without RoPE, it is ``Rotary(0)``.
 
         Args:
             config: A mapping, a JSON file, or a model's folder with a ``config.json``.
             layer_type: Such as ``"sliding_attention"``, for a model whose layers differ.
-            traditional: Whether the model pairs adjacent features. Most configs do not say.
+            layer: A layer's index, for a model in which layers of one type differ.
+            traditional: Pair adjacent features, even if neither the config nor its family says so.
+            context_length: The most tokens that a sequence will have. LongRoPE takes its short
+                factors if this is at most the original length, and otherwise its long ones.
 
         Raises:
-            ValueError: The config is ambiguous or of an unknown kind, or its frequencies depend
-                on the sequence's length (dynamic NTK), which needs ``rope``.
+            ValueError: The config is ambiguous or has a RoPE key that is not known, the chosen
+                layers rotate differently, or the frequencies depend on the sequence's length
+                (dynamic NTK), which needs ``rope``.
         """
-        return cls(**arguments_from_config(config, layer_type, _flag("traditional", traditional)))
+        traditional = _flag("traditional", traditional)
+        return cls(**arguments_from_config(config, layer_type, layer, traditional, context_length))
 
     @classmethod
     def from_module(cls, module: object) -> "Rotary":

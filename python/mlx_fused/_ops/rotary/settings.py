@@ -8,6 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
 
+Config = Mapping[str, Any]
+
 DYNAMIC_NTK = (
     "Dynamic NTK scaling depends on the sequence's length, and a Rotary is fixed; "
     "call mlx_fused.rope with the base for that length"
@@ -30,7 +32,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def load(config: object) -> Mapping[str, Any]:
+def load(config: object) -> Config:
     if isinstance(config, Mapping):
         return config
     if not isinstance(config, str | os.PathLike):
@@ -65,7 +67,7 @@ def is_number(value: object) -> bool:
 class Settings:
     """Mappings in order of precedence. A null counts as absent, and a key may have synonyms."""
 
-    def __init__(self, *layers: Mapping[str, Any]) -> None:
+    def __init__(self, *layers: Config) -> None:
         self.layers = layers
 
     def get(self, *names: str) -> Any:
@@ -102,6 +104,12 @@ class Settings:
         if not isinstance(values, list | tuple) or not all(is_number(v) and v >= 0 for v in values):
             refuse(f"{name} must be a list of positive numbers, but got {values!r}")
         return [float(value) for value in values]
+
+    def entries(self, name: str) -> list[Any]:
+        values = self.get(name)
+        if values is not None and not isinstance(values, list | tuple):
+            refuse(f"{name} must be a list, but got {values!r}")
+        return list(values or ())
 
     def flag(self, *names: str, default: bool = False) -> bool:
         value = self.get(*names)
