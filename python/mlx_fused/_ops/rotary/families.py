@@ -64,6 +64,7 @@ DEFAULTS = _table(
     ("gear gemma3 gemma3n plamo3", {"rope_local_base_freq": 1e4}),
     ("modernbert", {"global_rope_theta": 1.6e5, "local_rope_theta": 1e4}),
     ("dots3_note", {"swa_rope_theta": 5e4}),
+    ("mimo_v2_flash", {"swa_rope_theta": 1e4}),
     ("deepseek_v4 deepseek_v41", {"compress_rope_theta": 1.6e5, "head_dim": 512}),
     ("gemma4", {"rope_parameters": _GEMMA_4}),
     # Sizes.
@@ -74,9 +75,17 @@ DEFAULTS = _table(
     ("kolibri1_1 laguna lara_mini lfm3 llama4 mellum minicpm5_moe minimax_m2", {"head_dim": 128}),
     ("minimax_m3_vl ministral3 molmo2 molmo3 muse_glimmer paddleocr_vl plamo2", {"head_dim": 128}),
     ("plamo3 qwen qwen3 qwen3_vl seed_oss solar_open step3p5 talkie zaya", {"head_dim": 128}),
+    ("cohere_asr_v2_decoder dia_decoder dia_encoder muse_glimmer_assistant", {"head_dim": 128}),
+    ("pe_audio_encoder pe_audio_video_encoder pe_video_encoder", {"head_dim": 128}),
+    ("qwen2_5_omni_talker qwen3_omni_moe_talker_code_predictor", {"head_dim": 128}),
+    ("voxtral_realtime_encoder", {"head_dim": 64}),
+    ("timesfm2_5", {"head_dim": 80}),
     ("mimo_v2_flash", {"head_dim": 192, "partial_rotary_factor": 0.334}),
     ("dory embedding_gemma2 gemma gemma2 gemma3 gemma3n gemma4 qwen3_5", {"head_dim": 256}),
-    ("qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe vaultgemma", {"head_dim": 256}),
+    (
+        "qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe t5_gemma_module vaultgemma",
+        {"head_dim": 256},
+    ),
     ("embedding_gemma2 gemma4", {"global_head_dim": 512}),
     ("axk2 minicpm3", {"qk_rope_head_dim": 32}),
     ("axk1 bailing_hybrid bailing_moe_v3 deepseek_v2 deepseek_v3", {"qk_rope_head_dim": 64}),
@@ -88,6 +97,7 @@ DEFAULTS = _table(
     ("gpt_neox qwen3_5 qwen3_5_moe qwen3_next stablelm", {"partial_rotary_factor": 0.25}),
     ("bailing_hybrid bamba glm glm4 glm4_moe glm4v_moe", {"partial_rotary_factor": 0.5}),
     ("minimax_m3_vl nemotron persimmon phi recurrent_gemma", {"partial_rotary_factor": 0.5}),
+    ("glmasr_encoder nemotron3_5_transcribe_asr_audio", {"partial_rotary_factor": 0.5}),
     ("phi3", {"original_max_position_embeddings": 4096}),
     # These pair adjacent features unless the config says otherwise.
     ("axk1 bailing_hybrid deepseek_v3 glm4 glm4_moe_lite", {"rope_interleave": True}),
@@ -99,7 +109,6 @@ DEFAULTS = _table(
     # M-RoPE.
     ("paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl", {"mrope_section": [16, 24, 24]}),
     ("qwen3_vl qwen3_vl_moe", {"mrope_section": [24, 20, 20]}),
-    ("qwen3_vl_moe", {"head_dim": 128}),
     ("qwen3_5 qwen3_5_moe", {"mrope_section": [11, 11, 10]}),
     ("cosmos3_edge hy_v4_vl qwen3_5 qwen3_5_moe qwen3_omni_moe", {"mrope_interleaved": True}),
     ("qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe", {"mrope_interleaved": True}),
@@ -111,7 +120,8 @@ ADJACENT = _names(
     blt_patcher codegen cohere cohere2 cohere2_moe deepseek_v2 deepseek_v32 deepseek_v4
     deepseek_v41 dots3_note ergo ernie4_5 ernie4_5_moe ernie4_5_vl_moe glm glm4v glm_moe_dsa
     glm_ocr gptj helium hy_v4 hy_v4_vl lille-130m llama4 longcat_flash longcat_flash_ngram
-    moonshine moonshine_streaming openai_privacy_filter"""
+    moonshine moonshine_streaming openai_privacy_filter pe_audio_encoder pe_audio_video_encoder
+    pe_video_encoder"""
 )
 
 BACKWARDS = _names("nanochat talkie")
@@ -137,8 +147,12 @@ SLIDING_ONLY_IF_WINDOWED = _names("exaone4 exaone_moe kolibri1")
 # In other families, a linear_attention layer has no RoPE.
 ROTATED_LINEAR_ATTENTION = _names("bailing_hybrid bailing_moe_linear")
 
-# Without a RoPE section, transformers gives them the scaling of one particular checkpoint.
-NEEDS_SECTION = _names("apertus1p5 cwm higgs_audio_v2 ministral3 mistral4 openai_privacy_filter")
+# Without a RoPE section, transformers gives them that of one checkpoint, whatever their rope_theta.
+NEEDS_SECTION = _names(
+    """apertus1p5 cwm dory embedding_gemma2 higgs_audio_v2 lfm3 liquid_codec_decoder
+    liquid_codec_encoder mellum ministral3 mistral4 moonshine_streaming
+    nemotron3_5_transcribe_word_timestamp neomme openai_privacy_filter zaya"""
+)
 
 # They have an mrope_section, but deal the pairs out to the axes in a way of their own.
 OTHER_MROPE = _names("cohere_compass ernie4_5_moe_vl ernie4_5_vl ernie4_5_vl_moe hunyuan_vl")
@@ -147,6 +161,7 @@ OTHER_MROPE = _names("cohere_compass ernie4_5_moe_vl ernie4_5_vl ernie4_5_vl_moe
 UNKNOWABLE = {
     "mistral_large4": "learns its frequencies",
     "qwen2_5_omni_dit": "rotates only its first head",
+    **dict.fromkeys(("neucodec", "xcodec2"), "rotates by the index of the head"),
     **dict.fromkeys(
         ("dinov3_vit", "eomt_dinov3", "llama4_vision_model", "sapiens2"),
         "rotates by a patch's coordinates",

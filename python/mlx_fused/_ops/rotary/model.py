@@ -68,7 +68,7 @@ def find_model(source: Config) -> Model:
         family = "deepseek" if family in ("deepseek_v2", "deepseek_v3") else family
     defaults = dict(families.DEFAULTS.get(family, {}))
     # A key that is left out has the family's value. For these, a null does not.
-    for key in config.keys() & {"rope_theta", "rotary_dim"}:
+    for key in config.keys() & {"rope_theta", "local_rope_theta", "rotary_dim"}:
         defaults.pop(key, None)
     if config.get("per_layer_config") is not None:
         defaults.pop("global_head_dim", None)
@@ -78,9 +78,9 @@ def find_model(source: Config) -> Model:
 def _embedding_is_rotary(model: Model) -> bool | None:
     config, family, _ = model
     value = Settings(config).get(*keys.EMBEDDING)
-    if value is None and family == "granitemoehybrid":
+    if value is None and family == "granitemoehybrid" and keys.EMBEDDING[0] in config:
         refuse(
-            "The config must give position_embedding_type, since without it "
+            "The config is ambiguous: with a null position_embedding_type, "
             "granitemoehybrid has RoPE in mlx-lm and none in transformers"
         )
     # ModernBERT's configs say "absolute", which it never reads.

@@ -31,7 +31,7 @@ def _merged(model: Model) -> Config:
                 f"but {config[name]!r} outside it"
             )
     if not merged and model.family in families.NEEDS_SECTION:
-        refuse(f"The config must give rope_parameters, since {model.family} scales by default")
+        refuse(f"The config must give rope_parameters, since {model.family} has no plain default")
     return merged or model.defaults.get("rope_parameters", {})
 
 
