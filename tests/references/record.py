@@ -6,6 +6,7 @@ pip install torch transformers && python tests/references/record.py
 
 import copy
 import importlib
+import inspect
 import json
 from pathlib import Path
 
@@ -22,7 +23,10 @@ def yarn(factor, length, **rest):
 
 LLAMA_3 = yarn(8.0, 8192, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
 DEEPSEEK = yarn(40, 4096, type="yarn", beta_fast=32, beta_slow=1, mscale=1.0, mscale_all_dim=1.0)
-PHI = {"short_factor": [1.0] * 48, "long_factor": [1 + i * i / 40 for i in range(48)]}
+PHI = {
+    "short_factor": [1 + i / 50 for i in range(48)],
+    "long_factor": [1 + i * i / 40 for i in range(48)],
+}
 LONG = {"max_position_embeddings": 131072}
 GEMMA_3 = model("gemma3_text", 2560, 8, rope_scaling={"rope_type": "linear", "factor": 8.0})
 GEMMA_4 = model("gemma4_text", 1536, 8, head_dim=256, global_head_dim=512, num_hidden_layers=2) | {
@@ -38,6 +42,13 @@ GEMMA_4 = model("gemma4_text", 1536, 8, head_dim=256, global_head_dim=512, num_h
 }
 OLMO_3 = model("olmo3", 4096, 32, rope_theta=5e5, max_position_embeddings=65536) | {
     "rope_scaling": yarn(8.0, 8192, rope_type="yarn", attention_factor=1.25)
+}
+STEP = model("step3p5", 4096, 64, head_dim=128, num_hidden_layers=2, **LONG) | {
+    "layer_types": ["full_attention", "sliding_attention"],
+    "rope_theta": [5e6, 1e4],
+    "partial_rotary_factors": [0.5, 1.0],
+    "rope_scaling": LLAMA_3,
+    "yarn_only_types": ["full_attention"],
 }
 
 # The settings of published models, in the forms that their configs have. With the layer type.
@@ -128,39 +139,90 @@ CONFIGS = {
         None,
     ),
     "ModernBERT, local": (
-        model("modernbert", 768, 12, global_rope_theta=160000.0, local_rope_theta=1e4),
+        model("modernbert", 768, 12, global_rope_theta=160000.0, local_rope_theta=1e4)
+        | {"position_embedding_type": "absolute"},
         "sliding_attention",
+    ),
+    "DeepSeek-V3, split pairs": (model("deepseek_v3", 7168, 128, rope_interleave=False), None),
+    "ERNIE 4.5": (model("ernie4_5", 1024, 16, rope_theta=5e5), None),
+    "nanochat": (model("nanochat", 1280, 10), None),
+    "Command R7B, local": (
+        model("cohere2", 4096, 32, rope_theta=5e4, position_embedding_type="rope_gptj"),
+        "sliding_attention",
+    ),
+    "Llama 4, chunked": (
+        model("llama4_text", 5120, 40, rope_theta=5e5, num_hidden_layers=48, no_rope_layers=[]),
+        "chunked_attention",
+    ),
+    "Step 3.5, global": (STEP, "full_attention"),
+    "Step 3.5, local": (STEP, "sliding_attention"),
+    "Phi-3, in its first form": (
+        model("phi3", 3072, 32, rope_theta=1e4, original_max_position_embeddings=4096, **LONG)
+        | {"rope_scaling": {"type": "yarn", **PHI}},
+        None,
     ),
 }
 
 
+# The context_length that each is recorded for. The others are recorded for a long sequence.
+CONTEXTS = {"Phi-4-mini, short": 4096, "Phi-4-mini, just too long": 4097}
+CONFIGS |= dict.fromkeys(CONTEXTS, CONFIGS["Phi-4-mini"])
+
+
+def modeling_of(config):
+    return importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+
+
 def embedding_of(config):
-    module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    names = [
-        name for name in vars(module) if name.endswith("RotaryEmbedding") and "Vision" not in name
-    ]
-    return getattr(module, names[0])(config)
+    members = vars(modeling_of(config))
+    names = [name for name in members if name.endswith("RotaryEmbedding") and "Vision" not in name]
+    return members[names[0]](config)
 
 
-def compute(config, layer_type):
-    """Each pair's radians per position and axis, and the gain, for a long sequence."""
+def rotated(config, x, angles):
+    """x, [features, 1, 1, features], after the function that the model's attention calls."""
+    module = modeling_of(config)
+    if hasattr(module, "apply_rotary_emb"):
+        return module.apply_rotary_emb(x, x, angles)[0]
+    if getattr(config, "rope_interleave", False):
+        return module.apply_rotary_pos_emb_interleave(x, x, *angles)[0]
+    if config.model_type.startswith("gemma4"):
+        return module.apply_rotary_pos_emb(x, *angles)
+    return module.apply_rotary_pos_emb(x, x, *angles)[0]
+
+
+def compute(config, layer_type, context):
+    """Each pair's radians per position and axis, the gain, and whether pairs are adjacent."""
     import torch
 
     embedding, x = embedding_of(config), torch.zeros(1)
-    typed, prefix = ([layer_type], f"{layer_type}_") if layer_type else ([], "")
-    axes = None
+    is_typed = "layer_type" in inspect.signature(embedding.forward).parameters
+    typed, prefix = ([layer_type], f"{layer_type}_") if is_typed else ([], "")
+    features = torch.eye(2 * len(getattr(embedding, f"{prefix}inv_freq")))[:, None, None]
+    axes, shape = None, (1, 1)
     if hasattr(embedding, "mrope_section"):
         # Token i has a position on axis i alone.
         sin = embedding(x, torch.eye(3, dtype=torch.long)[:, None], *typed)[1][0]
-        axes = sin.abs().argmax(0)[: sin.shape[-1] // 2].tolist()
-    elif config.rope_parameters.get("rope_type") == "longrope":
-        embedding(x, torch.tensor([[config.max_position_embeddings - 1]]))
+        axes, shape = sin.abs().argmax(0)[: sin.shape[-1] // 2].tolist(), (3, 1, 1)
+
+    # At position 1, feature 0 has turned towards its partner, or away from it. Some models reorder
+    # their output, so the partner is found by a product with the features at position 0.
+    still, turned = (
+        rotated(config, features, embedding(x, torch.full(shape, position), *typed)).flatten(1)
+        for position in (0, 1)
+    )
+    overlaps = still[1:] @ turned[0]
+    partner = overlaps.abs().argmax().item()
+    direction = overlaps[partner].sign().item()
+
+    if config.rope_parameters.get("rope_type") == "longrope":
+        embedding(x, torch.tensor([[(context or config.max_position_embeddings) - 1]]))
+    rates = getattr(embedding, f"{prefix}inv_freq").tolist()
     return {
-        "rates": [
-            float(f"{rate:.8g}") for rate in getattr(embedding, f"{prefix}inv_freq").tolist()
-        ],
+        "rates": [float(f"{direction * rate:.8g}") for rate in rates],
         "gain": float(getattr(embedding, f"{prefix}attention_scaling")),
         "axes": axes,
+        "adjacent": partner == 0,
     }
 
 
@@ -170,7 +232,7 @@ def main():
     lines = [f'"transformers": "{transformers.__version__}"']
     for name, (settings, layer_type) in CONFIGS.items():
         config = transformers.AutoConfig.for_model(**copy.deepcopy(settings)).get_text_config()
-        lines.append(f'"{name}": {json.dumps(compute(config, layer_type))}')
+        lines.append(f'"{name}": {json.dumps(compute(config, layer_type, CONTEXTS.get(name)))}')
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

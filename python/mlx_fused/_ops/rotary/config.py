@@ -89,6 +89,8 @@ def _is_adjacent(model: Model, section: Config) -> bool:
         for name in keys.ADJACENT + keys.HALVES
         if given.get(name) is not None
     }
+    if given.get(*keys.EMBEDDING) == "rope_gptj":
+        return True
     if not votes:
         return model.family in families.ADJACENT or bool(model.defaults.get("rope_interleave"))
     if model.family in families.ADJACENT and not any(votes.values()):

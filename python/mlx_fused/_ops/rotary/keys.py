@@ -37,7 +37,7 @@ _IN_CONFIG = {
     "compress_rope_theta",
     # These leave the rotation of queries and keys as it is.
     *("use_mrope", "indexer_rope_interleave", "qk_nope_head_dim", "swa_qk_nope_head_dim"),
-    "alibi_bias_max",
+    *("alibi_bias_max", "rope_max_length"),
 }
 
 # A key of one type has no effect under another, in any library, so one set serves all types.
@@ -55,7 +55,7 @@ _IN_SECTION = {
 
 _WORDS = {"rope", "rotary", "nope", "yarn", "ntk", "alibi"}
 _SWITCH = re.compile(
-    r"((use|apply|enable)_)?(mem_)?(rope|rotary)((_pos|_position)?_emb(eddings?)?)?"
+    r"((attn_use|use|apply|enable)_)?(mem_)?(rope|rotary)(_enabled|(_pos\w*)?_emb(eddings?)?)?"
 )
 
 
@@ -77,7 +77,9 @@ def refuse_unknown(key: object, place: str = "") -> NoReturn:
 
 def check_config(config: Config) -> None:
     for key, value in config.items():
-        if value and speaks_of_rope(key) and key not in _IN_CONFIG and not is_switch(key):
+        unused = not value or (key, value) == ("rotary_scaling_factor", 1)
+        known = key in _IN_CONFIG or is_switch(key)
+        if (speaks_of_rope(key) or value in ("nope", "alibi")) and not (known or unused):
             refuse_unknown(key)
 
 

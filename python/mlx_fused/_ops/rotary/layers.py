@@ -9,9 +9,20 @@ from .sections import by_layer_type
 from .settings import Config, Settings, refuse
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_WITHOUT_ATTENTION = (_LINEAR, "mamba", "conv", "recurrent", "mlp", "moe")
+_WITHOUT_ATTENTION = (_LINEAR, "mamba", "conv", "conv_mixer", "recurrent", "mlp", "moe")
 _COMPRESSION = {0: _SLIDING, 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 _MAX_LAYERS = 4096
+
+# Keys for one type of layer, and those that they stand in for.
+_OWN_SIZES = {
+    _FULL: {"global_head_dim": "head_dim"},
+    _SLIDING: {
+        "swa_head_dim": "head_dim",
+        "swa_qk_rope_head_dim": "qk_rope_head_dim",
+        "num_swa_attention_heads": "num_attention_heads",
+        "swa_num_attention_heads": "num_attention_heads",
+    },
+}
 
 
 class Layer(NamedTuple):
@@ -131,11 +142,12 @@ def _check_layer_type(model: Model, layer_type: str) -> None:
 
 
 def _check_index(model: Model, index: int, layer_type: str | None) -> None:
-    limit = len(model.settings.entries("layer_types")) or model.config.get("num_hidden_layers")
+    listed = model.settings.entries("layer_types")
+    limit = len(listed) or model.config.get("num_hidden_layers")
     if isinstance(limit, int) and index >= limit:
         refuse(f"layer must be below the model's {limit} layers, but got {index}")
-    if layer_type and (kind := _known_kind(model, index)) not in (None, layer_type):
-        refuse(f"layer_type must be that of layer {index}, {kind}, but got {layer_type!r}")
+    if listed and layer_type not in (None, listed[index]):
+        refuse(f"layer_type must be that of layer {index}, {listed[index]}, but got {layer_type!r}")
 
 
 def _has_attention(model: Model, kind: str) -> bool:
@@ -185,11 +197,7 @@ def model_at(model: Model, layer: Layer) -> Model | None:
     # Muse reads this list only for its zeros.
     config["layer_rope_theta"] = None if model.family.startswith("muse_") else base
 
-    own_sizes = {
-        _FULL: {"global_head_dim": "head_dim"},
-        _SLIDING: {"swa_head_dim": "head_dim", "swa_qk_rope_head_dim": "qk_rope_head_dim"},
-    }
-    for name, usual in own_sizes.get(kind, {}).items():
+    for name, usual in _OWN_SIZES.get(kind, {}).items():
         if model.settings.get(name) is not None:
             config[usual] = model.settings.integer(name, zero=True)
     if kind == _LINEAR and model.family == "bailing_hybrid":

@@ -7,7 +7,7 @@ from . import families, keys
 from .settings import DYNAMIC_NTK, Config, Settings, refuse
 
 _TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
-_ROTARY_EMBEDDINGS = ("rope", "rotary", "mrope", "yarn", "rope_gpt_neox")
+_ROTARY_EMBEDDINGS = ("rope", "rotary", "mrope", "yarn", "rope_gpt_neox", "rope_gptj")
 _OTHER_EMBEDDINGS = (
     *("nope", "none", "absolute", "learned", "learned_absolute", "sine", "sinusoidal"),
     *("alibi", "relative", "relative_key", "relative_key_query"),

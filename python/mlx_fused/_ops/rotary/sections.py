@@ -44,16 +44,18 @@ def by_layer_type(model: Model) -> dict[str, Config | None]:
         if isinstance(value, Mapping)
         or (value is None and (name in listed or str(name).endswith("_attention")))
     }
-    flat = [name for name, value in merged.items() if name not in nested and value is not None]
-    # Older versions of transformers add this to any section.
-    if merged.get("rope_type") == "default":
-        flat.remove("rope_type")
+    flat = {k: v for k, v in merged.items() if k not in nested and v is not None}
+    # Older versions of transformers add these two to any section.
+    length = "original_max_position_embeddings"
+    shared = {length: flat.pop(length, None)}
+    if flat.get("rope_type") == "default":
+        del flat["rope_type"]
     if nested and flat:
         refuse(
             f"The config is ambiguous: it has RoPE settings for {', '.join(nested)}, "
             f"but also {', '.join(sorted(flat))} for no layer type"
         )
-    return nested
+    return {kind: None if own is None else {**shared, **own} for kind, own in nested.items()}
 
 
 def _unscaled(section: Config) -> Config:
@@ -77,8 +79,9 @@ def section_of(model: Model, index: int | None, kind: str) -> Config | None:
     settings, nested = model.settings, by_layer_type(model)
     if model.family in families.COMPRESSED:
         ratios = settings.entries("compress_ratios")
-        known = index is not None and index < len(ratios)
-        compresses = ratios[index or 0] if known else kind not in ("sliding_attention", "main")
+        compresses = kind not in ("sliding_attention", "main")
+        if index is not None and index < len(ratios):
+            compresses = bool(ratios[index])
         kind = "compress" if compresses else "main"
         if not nested:
             section = _merged(model)
