@@ -76,7 +76,9 @@ def _type(section: Config, family: str) -> str:
     kind = Settings({k: synonyms.get(str(v), v) for k, v in names.items()}).get(*names)
     for name in ("factor", "long_factor", "short_factor", "alpha"):
         if kind is None and section.get(name) is not None:
-            refuse(f"The config is ambiguous: {dict(section)} has a {name} but no rope_type")
+            refuse(
+                f"The config is ambiguous: its RoPE section has a factor but no rope_type ({name})"
+            )
     if kind is not None and str(kind) not in TYPES:
         refuse(f"rope_type must be one of {', '.join([*TYPES, *SYNONYMS])}, but got {kind!r}")
     return str(kind or "default")
@@ -89,6 +91,10 @@ def _is_adjacent(model: Model, section: Config) -> bool:
         for name in keys.ADJACENT + keys.HALVES
         if given.get(name) is not None
     }
+    if (style := model.config.get("rope_style")) is not None:
+        if style not in ("half", "interleave", "interleaved"):
+            refuse(f"rope_style must be half, interleave or interleaved, but got {style!r}")
+        votes["rope_style"] = style != "half"
     if given.get(*keys.EMBEDDING) == "rope_gptj":
         return True
     if not votes:

@@ -97,7 +97,7 @@ DEFAULTS = _table(
     ("gpt_neox qwen3_5 qwen3_5_moe qwen3_next stablelm", {"partial_rotary_factor": 0.25}),
     ("bailing_hybrid bamba glm glm4 glm4_moe glm4v_moe", {"partial_rotary_factor": 0.5}),
     ("minimax_m3_vl nemotron persimmon phi recurrent_gemma", {"partial_rotary_factor": 0.5}),
-    ("glmasr_encoder nemotron3_5_transcribe_asr_audio", {"partial_rotary_factor": 0.5}),
+    ("glmasr_encoder", {"partial_rotary_factor": 0.5}),
     ("phi3", {"original_max_position_embeddings": 4096}),
     # These pair adjacent features unless the config says otherwise.
     ("axk1 bailing_hybrid deepseek_v3 glm4 glm4_moe_lite", {"rope_interleave": True}),
@@ -150,7 +150,7 @@ ROTATED_LINEAR_ATTENTION = _names("bailing_hybrid bailing_moe_linear")
 # Without a RoPE section, transformers gives them that of one checkpoint, whatever their rope_theta.
 NEEDS_SECTION = _names(
     """apertus1p5 cwm dory embedding_gemma2 higgs_audio_v2 lfm3 liquid_codec_decoder
-    liquid_codec_encoder mellum ministral3 mistral4 moonshine_streaming
+    liquid_codec_encoder mellum ministral3 mistral4 moonshine_streaming nemotron3_5_transcribe_asr_audio
     nemotron3_5_transcribe_word_timestamp neomme openai_privacy_filter zaya"""
 )
 

@@ -34,7 +34,7 @@ _IN_CONFIG = {
     *PER_LAYER,
     *UNROTATED_INTERVAL,
     *("rope_scaling_layers", "yarn_only_types", "swa_qk_rope_head_dim", "rope_position_scale"),
-    "compress_rope_theta",
+    *("compress_rope_theta", "rope_style"),
     # These leave the rotation of queries and keys as it is.
     *("use_mrope", "indexer_rope_interleave", "qk_nope_head_dim", "swa_qk_nope_head_dim"),
     *("alibi_bias_max", "rope_max_length"),

@@ -48,7 +48,7 @@ def _with_attention_keys(config: Config) -> Config:
 
 
 def _family(config: Config) -> str:
-    name = str(config.get("model_type")).removesuffix("_text")
+    name = str(config.get("model_type")).strip().lower().removesuffix("_text")
     # Two architectures share this model_type. Only the newer has convolutions.
     if name == "bailing_hybrid" and (
         "BailingMoeV3" in str(config.get("architectures"))
@@ -86,7 +86,8 @@ def _embedding_is_rotary(model: Model) -> bool | None:
     # ModernBERT's configs say "absolute", which it never reads.
     if value is None or family == "modernbert":
         return None
-    key, kind = next(key for key in keys.EMBEDDING if config.get(key) == value), str(value).lower()
+    key = next(key for key in keys.EMBEDDING if config.get(key) is not None)
+    kind = str(value).lower()
     if kind not in (known := _ROTARY_EMBEDDINGS + _OTHER_EMBEDDINGS):
         refuse(f"{key} must be one of {', '.join(known)}, but got {value!r}")
     # BERT's default survives in other configs too, so it does not outweigh a base.
