@@ -8,6 +8,7 @@ import pytest
 
 from mlx_fused import Rotary, moe
 from mlx_fused._ops import rope_family
+from references.compare import RECORDED, assert_rotates_as
 from references.record import CONFIGS
 from toolchain import ROOT
 
@@ -42,11 +43,17 @@ def family_lines():
 
 
 @pytest.mark.parametrize(("family", "line"), family_lines())
-def test_line_for_a_model_family_builds_its_rotation(family, line):
-    config, layer_type = {name.replace(",", ""): entry for name, entry in CONFIGS.items()}[family]
-    expected = Rotary.from_config(config, layer_type=layer_type, traditional="traditional" in line)
-    built = eval(line, {"Rotary": Rotary, "config": config})
-    assert built.__reduce__()[0].keywords == expected.__reduce__()[0].keywords
+def test_line_for_a_model_family_builds_the_rotation_of_transformers(family, line):
+    name = {name.replace(",", ""): name for name in CONFIGS}[family]
+    built = eval(line, {"Rotary": Rotary, "config": CONFIGS[name][0]})
+    assert_rotates_as(built, **RECORDED[name])
+
+
+def test_every_row_of_the_table_of_families_is_run():
+    section = (ROOT / "docs/rotations.md").read_text().partition("| family | its `Rotary` |")[2]
+    rows = section.partition("\n\n")[0].strip().splitlines()[1:]
+    assert rows
+    assert {row.split("|")[1].split(",")[0].strip() for row in rows} <= dict(family_lines()).keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,158 +1,20 @@
-"""Rotary and its constructors."""
+"""Rotary's constructor, from_module and from_tables. from_config has files of its own."""
 
 import copy
-import json
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models import deepseek_v2, hunyuan, hunyuan_v1_dense, internlm3, rope_utils
-from transformers import AutoConfig
 
-from helpers import distance, normal, same_bits
+from helpers import distance, normal
 from mlx_fused import Rotary
-from references.record import CONFIGS, GEMMA_3, LLAMA_3, PHI, RECORD, model
-
-RECORDED = json.loads(RECORD.read_text())
-
-
-def assert_rotates_as(rotary, rates, gain, axes):
-    """Token i turns pair i by about one radian, so that slow pairs are measured as well as fast."""
-    rates, pairs = np.array(rates), len(rates)
-    steps = np.round(1 / np.where(rates > 0, rates, 1e-6)).astype(np.int64)
-    positions = steps if axes is None else np.eye(3, dtype=np.int64)[axes].T * steps
-    x = mx.concatenate([mx.ones((pairs, 1, pairs)), mx.zeros((pairs, 1, pairs))], axis=-1)
-    got = np.array(rotary(x, mx.array(positions)))[:, 0]
-    turned = np.diagonal(got[:, :pairs]) + 1j * np.diagonal(got[:, pairs:])
-    np.testing.assert_allclose(turned, gain * np.exp(1j * steps * rates), atol=1e-5, rtol=0)
-
-
-def assert_same_rotation(a, b, size=128):
-    x, positions = normal(3, 2, size), mx.array([1, 700, 90_000])
-    assert same_bits(a(x, positions), b(x, positions))
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_from_config_agrees_with_transformers(name):
-    config, layer_type = CONFIGS[name]
-    assert_rotates_as(Rotary.from_config(config, layer_type=layer_type), **RECORDED[name])
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_from_config_reads_the_file_that_transformers_saves(name, tmp_path):
-    config, layer_type = CONFIGS[name]
-    AutoConfig.for_model(**copy.deepcopy(config)).save_pretrained(tmp_path)
-    assert_rotates_as(Rotary.from_config(tmp_path, layer_type=layer_type), **RECORDED[name])
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_from_config_reads_a_file_or_a_folder_in_any_encoding(tmp_path, encoding):
-    config = CONFIGS["Llama 3.1"][0] | {"name": "Zo\u00eb"}
-    text = json.dumps(config, indent=1, ensure_ascii=False).replace("\n", "\r\n")
-    (tmp_path / "config.json").write_text(text, encoding=encoding)
-    for source in (tmp_path, str(tmp_path), tmp_path / "config.json"):
-        assert_same_rotation(Rotary.from_config(source), Rotary.from_config(config))
-
-
-PLAIN = model("unheard_of", 512, 4, rope_theta=1e4)
-
-
-@pytest.mark.parametrize(
-    ("config", "options", "expected"),
-    [
-        (PLAIN, {"traditional": True}, Rotary(128, base=1e4, traditional=True)),
-        (PLAIN | {"rope_traditional": True}, {}, Rotary(128, base=1e4, traditional=True)),
-        (PLAIN | {"head_dim": None, "rope_scaling": {}}, {}, Rotary(128, base=1e4)),
-        (PLAIN | {"partial_rotary_factor": 0}, {}, Rotary(0)),
-        (PLAIN, {"layer_type": "sliding_attention"}, Rotary(128, base=1e4)),
-        (PLAIN | {"rope_local_base_freq": 1e4}, {}, Rotary(128, base=1e4)),
-        (PLAIN | {"model_type": "llama4_text"}, {"layer_type": "full_attention"}, Rotary(0)),
-        (
-            {"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64},
-            {},
-            Rotary(64, base=1e4),
-        ),
-    ],
-)
-def test_from_config_follows_less_common_forms(config, options, expected):
-    assert_same_rotation(Rotary.from_config(config, **options), expected)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"rope_scaling": {"type": "xdrope"}}, "rope_type must be one of .* but got 'xdrope'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "Dynamic NTK .* mlx_fused.rope"),
-        ({"use_dynamic_ntk": True}, "Dynamic NTK"),
-        ({"rope_scaling": {"factor": 2}}, "has a factor but no rope_type"),
-        (
-            {"rope_scaling": {"type": "linear", "rope_type": "yarn"}},
-            "rope_type is 'yarn', but type",
-        ),
-        ({"rope_scaling": {"type": "linear"}}, "must give factor"),
-        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor must be a positive number"),
-        ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
-        (
-            {"rope_scaling": LLAMA_3, "rope_parameters": {"rope_type": "default"}},
-            "'default' in rope_parameters, but 'llama3' in rope_scaling",
-        ),
-        ({"rope_parameters": {"rope_theta": 5e5}}, "rope_theta is 500000.0 .* but 10000.0"),
-        ({"rope_scaling": {"type": "longrope", **PHI}}, "long_factor must have 64 elements"),
-        ({"rope_scaling": {"mrope_section": [1, 2, 3]}}, "must add up to the 64 pairs"),
-        (
-            {"model_type": "ernie4_5_vl_moe", "mrope_section": [22, 22, 20]},
-            "M-RoPE of ernie4_5_vl_moe",
-        ),
-        ({"rope_theta": None}, "must give rope_theta"),
-        ({"rope_theta": None, "model_type": "llama"}, "must give rope_theta"),
-        ({"rope_theta": "10000"}, "rope_theta must be a positive number, but got '10000'"),
-        ({"hidden_size": None}, "must give hidden_size"),
-        ({"num_attention_heads": 5}, "must give head_dim"),
-        ({"head_dim": 63}, "even size, but the config gives 63"),
-        ({"partial_rotary_factor": 2}, "at most 1"),
-        ({"rope_ratio": 500}, "sets rope_ratio, whose effect"),
-        ({"alibi": True}, "no RoPE"),
-        (
-            GEMMA_3 | {"rope_theta": 1e6},
-            "layer_type must be one of full_attention, sliding_attention",
-        ),
-    ],
-)
-def test_from_config_names_what_it_will_not_guess(changes, message):
-    with pytest.raises(ValueError, match=rf"^\[Rotary.from_config\] .*{message}"):
-        Rotary.from_config(PLAIN | changes)
-
-
-def test_from_config_refuses_an_unknown_layer_type():
-    with pytest.raises(ValueError, match=r"layer_type must be one of .* but got 'local'"):
-        Rotary.from_config(GEMMA_3, layer_type="local")
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "not valid JSON"),
-        (b'{"rope_theta": 1,}', "not valid JSON.*line 1"),
-        (b'{"a": "\xe9"}', "not valid JSON"),
-        (b"[1]", "must hold a JSON object"),
-        (b'{"rope_theta": 1, "rope_theta": 2}', "rope_theta is both 1 and 2"),
-    ],
-)
-def test_from_config_explains_a_bad_file(tmp_path, content, message):
-    (tmp_path / "config.json").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        Rotary.from_config(tmp_path)
-
-
-def test_from_config_explains_a_missing_file(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"config\.json does not exist"):
-        Rotary.from_config(tmp_path)
-    with pytest.raises(TypeError, match="a mapping or a path, but got int"):
-        Rotary.from_config(3)
-
+from references.compare import assert_same_rotation
+from references.record import LLAMA_3, PHI
 
 MODULES = {
     "nn.RoPE": nn.RoPE(64, base=5e5),
@@ -269,3 +131,41 @@ def test_rotary_is_immutable_and_ignores_later_changes_to_its_arguments():
 def test_rotary_survives_pickle_and_deepcopy(rotary):
     assert_same_rotation(pickle.loads(pickle.dumps(rotary)), rotary)
     assert copy.deepcopy(rotary) is rotary
+
+
+def tabled():
+    return Rotary.from_tables(*normal(2, 90_001, 2), traditional=True)
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [lambda rotary: pickle.loads(pickle.dumps(rotary)), copy.copy],
+    ids=["pickle", "copy"],
+)
+@pytest.mark.parametrize(
+    "make",
+    [tabled, lambda: Rotary(4, freqs=mx.arange(1, 3) * 2.0)],
+    ids=["tables", "lazy freqs"],
+)
+def test_rotary_is_duplicated_by_a_thread_that_did_not_make_it(make, duplicate):
+    assert_same_rotation(in_another_thread(duplicate, make()), make())
+    assert_same_rotation(duplicate(in_another_thread(make)), make())
+
+
+def test_tabled_rotary_is_first_used_by_a_thread_that_did_not_make_it():
+    def rotate(rotary):
+        return rotary(normal(2, 1, 4), mx.array([5, 900])).tolist()
+
+    assert in_another_thread(rotate, tabled()) == rotate(tabled())
+
+
+def test_pickle_of_a_tabled_rotary_is_a_call_of_from_tables():
+    cos, sin = normal(2, 5, 3)
+    remake, arguments = Rotary.from_tables(cos, sin).__reduce__()
+    assert (remake.func, remake.keywords) == (Rotary.from_tables, {"traditional": False})
+    assert [table.tolist() for table in remake.args + arguments] == [cos.tolist(), sin.tolist()]
