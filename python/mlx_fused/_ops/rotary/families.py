@@ -150,8 +150,9 @@ ROTATED_LINEAR_ATTENTION = _names("bailing_hybrid bailing_moe_linear")
 # Without a RoPE section, transformers gives them that of one checkpoint, whatever their rope_theta.
 NEEDS_SECTION = _names(
     """apertus1p5 cwm dory embedding_gemma2 higgs_audio_v2 lfm3 liquid_codec_decoder
-    liquid_codec_encoder mellum ministral3 mistral4 moonshine_streaming nemotron3_5_transcribe_asr_audio
-    nemotron3_5_transcribe_word_timestamp neomme openai_privacy_filter zaya"""
+    liquid_codec_encoder mellum ministral3 mistral4 moonshine_streaming neomme
+    nemotron3_5_transcribe_asr_audio nemotron3_5_transcribe_word_timestamp openai_privacy_filter
+    zaya"""
 )
 
 # They have an mrope_section, but deal the pairs out to the axes in a way of their own.
