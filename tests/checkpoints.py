@@ -81,7 +81,9 @@ OWN_DEPTHS = {
 }
 
 OWN_SETTINGS = {
-    **each({"hidden_size": HEADS * 128}, "cohere2 exaone"),  # Their heads must fill the width.
+    # Their heads must fill the width.
+    **each({"hidden_size": HEADS * 128}, "bailing_moe_linear cohere2 exaone helium"),
+    "phi": {"hidden_size": HEADS * 80},
     "deepseek_v41": {"engram_layer_ids": []},  # mlx-lm refuses a model that has any.
     "phi3small": {"vocab_size": 100_352},  # It masks tokens at fixed places near the end.
 }
