@@ -13,20 +13,26 @@ from mlx_fused import Rotary
 from references.compare import RECORDED, assert_rotates_as, assert_same_rotation
 from references.record import CONFIGS, CONTEXTS, GEMMA_3, LLAMA_3, PHI, model, yarn
 
+pytestmark = pytest.mark.filterwarnings(r"error:\[Rotary:UserWarning")
+
+
+def options_for(name):
+    return {
+        "layer_type": CONFIGS[name][1],
+        "traditional": RECORDED[name]["adjacent"] or None,
+        "context_length": CONTEXTS.get(name),
+    }
+
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_from_config_agrees_with_transformers(name):
-    config, layer_type = CONFIGS[name]
-    rotary = Rotary.from_config(config, layer_type=layer_type, context_length=CONTEXTS.get(name))
-    assert_rotates_as(rotary, **RECORDED[name])
+    assert_rotates_as(Rotary.from_config(CONFIGS[name][0], **options_for(name)), **RECORDED[name])
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_from_config_reads_the_file_that_transformers_saves(name, tmp_path):
-    config, layer_type = CONFIGS[name]
-    AutoConfig.for_model(**copy.deepcopy(config)).save_pretrained(tmp_path)
-    rotary = Rotary.from_config(tmp_path, layer_type=layer_type, context_length=CONTEXTS.get(name))
-    assert_rotates_as(rotary, **RECORDED[name])
+    AutoConfig.for_model(**copy.deepcopy(CONFIGS[name][0])).save_pretrained(tmp_path)
+    assert_rotates_as(Rotary.from_config(tmp_path, **options_for(name)), **RECORDED[name])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -50,16 +56,17 @@ HALVES, ADJACENT = Rotary(128, base=1e4), Rotary(128, base=1e4, traditional=True
         (PLAIN, {"traditional": True}, Rotary(128, base=1e4, traditional=True)),
         (PLAIN | {"rope_traditional": True}, {}, Rotary(128, base=1e4, traditional=True)),
         (PLAIN | {"head_dim": None, "rope_scaling": {}}, {}, HALVES),
+        (model("iquestcoder", 512, 8, rope_theta=1e4, head_dim=None), {}, Rotary(64, base=1e4)),
         (PLAIN | {"partial_rotary_factor": 0}, {}, Rotary(0)),
         (PLAIN, {"layer_type": "sliding_attention"}, Rotary(128, base=1e4)),
         (PLAIN | {"rope_local_base_freq": 1e4}, {}, HALVES),
         (PLAIN | {"model_type": "llama4_text"}, {"layer_type": "full_attention"}, Rotary(0)),
         (
             {"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64},
-            {},
+            {"traditional": True},
             Rotary(64, base=1e4, traditional=True),
         ),
-        (PLAIN | {"model_type": "gptj", "rotary_dim": None}, {}, ADJACENT),
+        (PLAIN | {"model_type": "gptj", "rotary_dim": None}, {"traditional": True}, ADJACENT),
         (PLAIN | {"rope_position_scale": 0.25}, {}, Rotary(128, base=1e4, scale=0.25)),
         (PLAIN | {"rope_parameters": {"rope_dim": 32}}, {}, Rotary(32, base=1e4)),
         (PLAIN | {"rotary_emb_fraction": 0.5}, {}, Rotary(64, base=1e4)),
@@ -124,7 +131,7 @@ def test_from_config_follows_less_common_forms(config, options, expected):
         ({"rope_scaling": YARN, "rope_position_scale": 2}, "both a rope_position_scale and yarn"),
         ({"rotary": {"base": 5e5}}, "rotary must be true or false"),
         ({"rope_interleave": "yes"}, "rope_interleave must be true or false"),
-        ({"model_type": "cohere", "rope_interleave": False}, "but rope_interleave says"),
+        ({"rope_interleave": True, "is_neox_style": True}, "adjacent, but is_neox_style says"),
         ({"position_embedding_type": "fire"}, "position_embedding_type must be one of .*'fire'"),
         ({"position_embedding_type": "absolute"}, "'absolute', but it has RoPE settings"),
         (
@@ -183,19 +190,43 @@ def test_from_config_explains_a_missing_file(tmp_path):
         ({"rope_parameters": {"rope_interleave": True}}, ADJACENT),
         ({"is_neox_style": False}, ADJACENT),
         ({"rope_style": "interleave"}, ADJACENT),
-        ({"model_type": "Cohere"}, ADJACENT),
         ({"position_embedding_type": "rope_gptj"}, ADJACENT),
-        ({"rope_interleaved": False, "rope_traditional": True}, ADJACENT),
+        ({"rope_interleave": True, "rope_traditional": False}, HALVES),
         ({"rope_interleave": False}, HALVES),
         ({"is_neox_style": True}, HALVES),
+        ({"model_type": "cohere", "rope_interleave": True}, ADJACENT),
+        ({"model_type": "cohere", "rope_interleave": False}, HALVES),
         ({"indexer_rope_interleave": True}, HALVES),
         ({"model_type": "glm4", "partial_rotary_factor": 1, "rope_traditional": False}, HALVES),
     ],
     ids=str,
 )
-def test_config_chooses_the_pairs_unless_the_caller_asks_for_adjacent_ones(changes, expected):
+def test_keys_choose_the_pairs_unless_the_caller_does(changes, expected):
     assert_same_rotation(Rotary.from_config(PLAIN | changes), expected)
     assert_same_rotation(Rotary.from_config(PLAIN | changes, traditional=True), ADJACENT)
+    assert_same_rotation(Rotary.from_config(PLAIN | changes, traditional=False), HALVES)
+
+
+@pytest.mark.parametrize("traditional", [None, False, True])
+def test_rope_traditional_pairs_adjacent_features_whatever_else_is_said(traditional):
+    config = PLAIN | {"rope_traditional": True, "rope_interleaved": False}
+    assert_same_rotation(Rotary.from_config(config, traditional=traditional), ADJACENT)
+
+
+@pytest.mark.parametrize("family", ["Cohere", "deepseek_v3", "ernie4_5", "glm4"])
+def test_family_with_adjacent_pairs_gets_halves_and_one_warning_until_the_caller_says(family):
+    config = PLAIN | {"model_type": family, "rope_parameters": {"rope_dim": 128}}
+    advice = rf"{family.lower()} pairs adjacent .* traditional=True, or traditional=False if"
+    with pytest.warns(UserWarning, match=advice) as caught:
+        assert_same_rotation(Rotary.from_config(config), HALVES)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_same_rotation(Rotary.from_config(config, traditional=False), HALVES)
+    assert_same_rotation(Rotary.from_config(config, traditional=True), ADJACENT)
+
+
+def test_traditional_must_be_a_bool_or_none():
+    with pytest.raises(TypeError, match="traditional must be a bool, but got int"):
+        Rotary.from_config(PLAIN, traditional=1)
 
 
 @pytest.mark.parametrize(

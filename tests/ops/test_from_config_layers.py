@@ -10,9 +10,10 @@ from mlx_fused import Rotary
 from references.compare import assert_same_rotation
 from references.record import model, yarn
 
+pytestmark = pytest.mark.filterwarnings(r"error:\[Rotary:UserWarning")
+
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE, NONE = Rotary(128, base=1e4), Rotary(0)
-ADJACENT = Rotary(128, base=1e4, traditional=True)
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 SCALED = Rotary(128, base=1e4, scale=0.5)
 
@@ -27,12 +28,7 @@ def windowed(model_type="unheard_of", **rest):
 
 # A config, the rotations of its sliding and its full layers.
 BY_TYPE = {
-    **{name: (windowed(name), ROPE, NONE) for name in ("flint", "kolibri1_1", "lara_mini")},
-    "exaone4_5": (windowed("exaone4_5_text"), ROPE, NONE),
-    "types left out": (config_of("cohere2", sliding_window=64), ADJACENT, NONE),
-    "null section": (windowed(rope_parameters={SLIDING: {}, FULL: None}), ROPE, NONE),
-    "zero base": (windowed(layer_rope_theta=[7, 0, 7]), Rotary(128, base=7), NONE),
-    "list against habit": (windowed("llama4", no_rope_layers=[0, 1, 0]), NONE, ADJACENT),
+    "listed bases": (windowed(layer_rope_theta=[7, 1e4, 7]), Rotary(128, base=7), ROPE),
     "scaled types": (windowed(rope_scaling=LINEAR, yarn_only_types=[SLIDING]), SCALED, ROPE),
     "own head size": (windowed(swa_head_dim=64), Rotary(64, base=1e4), ROPE),
     "base beside a section": (
@@ -55,6 +51,50 @@ def test_layer_type_is_needed_and_enough_when_the_types_differ(name):
     assert_same_rotation(Rotary.from_config(config, layer_type=FULL), full)
     with pytest.raises(ValueError, match=r"rotate differently.*layer_type must be one of"):
         Rotary.from_config(config)
+
+
+# What leaves one type without RoPE, a config with it, and that type.
+UNROTATED_TYPE = [
+    *((name, windowed(name), FULL) for name in ("afmoe", "flint", "kolibri1_1", "lara_mini")),
+    ("exaone4", windowed("exaone4_5_text"), FULL),
+    ("cohere2", config_of("cohere2", rope_interleave=False), FULL),
+    ("null RoPE section", windowed(rope_parameters={SLIDING: {}, FULL: None}), FULL),
+    ("layer_rope_theta", windowed(layer_rope_theta=[1e4, 0, 1e4]), FULL),
+    ("no_rope_layers", windowed("llama4", no_rope_layers=[0, 1, 0], rope_style="half"), SLIDING),
+    ("size of 0", windowed(swa_qk_rope_head_dim=0), SLIDING),
+]
+
+
+@pytest.mark.parametrize(("config", "unrotated"), [row[1:] for row in UNROTATED_TYPE])
+def test_layer_type_tells_the_layers_without_rope_from_the_others(config, unrotated):
+    for kind in (FULL, SLIDING):
+        expected = NONE if kind == unrotated else ROPE
+        assert_same_rotation(Rotary.from_config(config, layer_type=kind), expected)
+
+
+@pytest.mark.parametrize(
+    ("cause", "config"),
+    [
+        *(row[:2] for row in UNROTATED_TYPE),
+        ("smollm3", config_of("smollm3", num_hidden_layers=None)),
+        ("no_rope_layer_interval", config_of(no_rope_layer_interval=3)),
+        ("per_layer_config", config_of(per_layer_config={"1": {"use_rope": False}})),
+    ],
+)
+def test_model_with_some_layers_without_rope_gets_the_rotation_of_the_rest_and_a_warning(
+    cause, config
+):
+    advice = f"{cause} .*without RoPE.* pass layer or layer_type"
+    with pytest.warns(UserWarning, match=advice) as caught:
+        assert_same_rotation(Rotary.from_config(config), ROPE)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_pairs_and_layers_without_rope_each_get_their_own_warning():
+    with pytest.warns(UserWarning, match="cohere2") as caught:
+        assert_same_rotation(Rotary.from_config(windowed("cohere2")), ROPE)
+    assert ["traditional" in str(warning.message) for warning in caught] == [False, True]
+    assert_same_rotation(Rotary.from_config(windowed("cohere2"), layer_type=FULL), NONE)
 
 
 # A key that sets full-attention layers apart, a config with it, and the rotation of each layer.
@@ -85,8 +125,8 @@ BY_INDEX = [
     ),
     (
         "prefix_dense_sliding_window_pattern",
-        config_of("cohere2_moe", first_k_dense_replace=2),
-        [ADJACENT, ADJACENT, NONE],
+        config_of("cohere2_moe", first_k_dense_replace=2, rope_interleave=False),
+        [ROPE, ROPE, NONE],
     ),
 ]
 
@@ -134,7 +174,7 @@ def test_deepseek_v4_rotates_the_end_of_the_head_with_yarn_only_where_it_compres
     for index, kind in enumerate(kinds):
         expected = Rotary(32, start=96, traditional=True, **stretched if index else {"base": 1e4})
         for options in ({"layer": index}, {"layer_type": kind}):
-            got = Rotary.from_config(config, **options)
+            got = Rotary.from_config(config, traditional=True, **options)
             assert distance(got(x, positions), expected(x, positions)) < 1e-3
 
 
@@ -149,6 +189,8 @@ def test_deepseek_v4_rotates_the_end_of_the_head_with_yarn_only_where_it_compres
         (config_of(per_layer_config={FULL: {}}), {}, "per_layer_config must map the indices"),
         (config_of(per_layer_config={"1": {"rope_ratio": 2}}), {}, "sets rope_ratio"),
         (windowed(rope_parameters={FULL: {}}), {}, "but none for sliding_attention"),
+        (config_of(layer_rope_theta=[1e4, 7, 0]), {}, "differently under layer_rope_theta"),
+        (config_of("afmoe"), {"layer": 1}, "layer_type must be one of"),
         (config_of("gemma3", rope_theta=1e6), {"layer": 1}, "layer_type must be one of"),
     ],
 )

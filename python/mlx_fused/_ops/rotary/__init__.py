@@ -198,7 +198,7 @@ class Rotary:
         *,
         layer_type: str | None = None,
         layer: int | None = None,
-        traditional: bool = False,
+        traditional: bool | None = None,
         context_length: int | None = None,
     ) -> "Rotary":
         """The rotation that a Hugging Face config describes. Without RoPE, it is ``Rotary(0)``.
@@ -207,7 +207,9 @@ class Rotary:
             config: A mapping, a JSON file, or a model's folder with a ``config.json``.
             layer_type: Such as ``"sliding_attention"``, for a model whose layers differ.
             layer: A layer's index, for a model in which layers of one type differ.
-            traditional: Pair adjacent features, even if neither the config nor its family says so.
+            traditional: Whether pairs are adjacent, which most configs do not say. Left out, they
+                are adjacent only if a key says so. ``False`` overrides every such key but
+                ``rope_traditional``.
             context_length: The most tokens that a sequence will have. LongRoPE takes its short
                 factors if this is at most the original length, and otherwise its long ones.
 
@@ -215,8 +217,14 @@ class Rotary:
             ValueError: The config is ambiguous or has a RoPE key that is not known, the chosen
                 layers rotate differently, or the frequencies depend on the sequence's length
                 (dynamic NTK), which needs ``rope``.
+
+        Warns:
+            UserWarning: The family pairs adjacent features, but neither ``traditional`` nor a key
+                says so. Or no layer was chosen and some have no RoPE; the result is the rotation
+                of the others.
         """
-        traditional = _flag("traditional", traditional)
+        if traditional is not None:
+            _flag("traditional", traditional)
         return cls(**arguments_from_config(config, layer_type, layer, traditional, context_length))
 
     @classmethod

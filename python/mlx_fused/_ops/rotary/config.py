@@ -1,10 +1,11 @@
 """Works out a model's rotation from its Hugging Face config, or says why it cannot."""
 
+import warnings
 from numbers import Integral
 from typing import NoReturn
 
 from . import families, keys
-from .layers import Layer, chosen_layers, model_at, reasons_to_differ
+from .layers import Layer, chosen_layers, model_at, reason_not_to_rotate, reasons_to_differ
 from .model import Model, check_understood, find_model, has_rope
 from .scaling import SYNONYMS, TYPES, Arguments
 from .sections import section_of
@@ -84,27 +85,29 @@ def _type(section: Config, family: str) -> str:
     return str(kind or "default")
 
 
-def _is_adjacent(model: Model, section: Config) -> bool:
-    given = Settings(section, model.config)
+def _is_adjacent(config: Config, section: Config, traditional: bool | None) -> bool | None:
+    """None if neither the caller nor a key says."""
+    if traditional is not None or config.get("rope_traditional") is not None:
+        # The other keys describe the checkpoint, whose weights may have been reordered since.
+        return traditional or Settings(config).flag("rope_traditional")
+    given = Settings(section, config)
     votes = {
-        name: given.flag(name) == (name in keys.ADJACENT)
+        given.flag(name) == (name in keys.ADJACENT): name
         for name in keys.ADJACENT + keys.HALVES
         if given.get(name) is not None
     }
-    if (style := model.config.get("rope_style")) is not None:
+    if (style := config.get("rope_style")) is not None:
         if style not in ("half", "interleave", "interleaved"):
             refuse(f"rope_style must be half, interleave or interleaved, but got {style!r}")
-        votes["rope_style"] = style != "half"
+        votes[style != "half"] = "rope_style"
     if given.get(*keys.EMBEDDING) == "rope_gptj":
-        return True
-    if not votes:
-        return model.family in families.ADJACENT or bool(model.defaults.get("rope_interleave"))
-    if model.family in families.ADJACENT and not any(votes.values()):
+        votes[True] = "rope_gptj"
+    if len(votes) > 1:
         refuse(
-            f"The config is ambiguous: {model.family} pairs adjacent features, but "
-            f"{next(iter(votes))} says that it does not; pass traditional=True if it does"
+            f"The config is ambiguous: {votes[True]} says that pairs are adjacent, "
+            f"but {votes[False]} says that they are not; pass traditional"
         )
-    return any(votes.values())
+    return next(iter(votes), None)
 
 
 def _position_scale(settings: Settings, family: str, kind: str) -> float:
@@ -115,7 +118,7 @@ def _position_scale(settings: Settings, family: str, kind: str) -> float:
 
 
 def _arguments(
-    whole: Model, layer: Layer, traditional: bool, context_length: int | None
+    whole: Model, layer: Layer, traditional: bool | None, context_length: int | None
 ) -> Arguments:
     model = model_at(whole, layer)
     if model is None or not has_rope(model):
@@ -143,7 +146,7 @@ def _arguments(
         "dims": dims,
         **angles,
         "scale": angles.get("scale", 1.0) * _position_scale(settings, family, kind),
-        "traditional": traditional or _is_adjacent(model, section),
+        "traditional": _is_adjacent(config, section, traditional),
         "start": _start(settings, family, dims),
         "axes": _axes(settings, family, dims // 2),
     }
@@ -161,6 +164,11 @@ def _refuse_to_choose(model: Model, found: dict[Layer, Arguments]) -> NoReturn:
     refuse(f"Layers of one type rotate differently{cause}, so layer must give a layer's index")
 
 
+def _warn(text: str) -> None:
+    # The frames are this one, arguments_from_config, from_config and its caller.
+    warnings.warn(f"[Rotary.from_config] {text}.", UserWarning, stacklevel=4)
+
+
 def _optional_int(name: str, value: object, lowest: int) -> int | None:
     if value is None:
         return None
@@ -174,7 +182,11 @@ def _optional_int(name: str, value: object, lowest: int) -> int | None:
 
 
 def arguments_from_config(
-    source: object, layer_type: object, layer: object, traditional: bool, context_length: object
+    source: object,
+    layer_type: object,
+    layer: object,
+    traditional: bool | None,
+    context_length: object,
 ) -> Arguments:
     if layer_type is not None and not isinstance(layer_type, str):
         raise TypeError(
@@ -187,7 +199,25 @@ def arguments_from_config(
         chosen: _arguments(model, chosen, traditional, length)
         for chosen in chosen_layers(model, layer_type, index)
     }
-    first, *others = found.values()
-    if any(other != first for other in others):
+    is_unsaid = any(own.get("traditional", False) is None for own in found.values())
+    found = {at: own | {"traditional": bool(own.get("traditional"))} for at, own in found.items()}
+    rotating = [own for own in found.values() if own["dims"]]
+    if not rotating:
+        return {**_NO_ROPE, "traditional": bool(traditional)}
+    unrotated = [chosen for chosen, own in found.items() if not own["dims"]]
+    is_whole_model = layer_type is None and index is None
+    if any(own != rotating[0] for own in rotating) or (unrotated and not is_whole_model):
         _refuse_to_choose(model, found)
-    return {"traditional": traditional, **first}
+
+    if unrotated:
+        _warn(
+            f"{reason_not_to_rotate(model, unrotated[0])} leaves some layers without RoPE, and "
+            "this is the rotation of the others; pass layer or layer_type to get each layer's own"
+        )
+    if is_unsaid and model.family in families.ADJACENT:
+        _warn(
+            f"{model.family} pairs adjacent features, but its config does not say so and this "
+            "rotation pairs across the halves; pass traditional=True, or traditional=False if "
+            "the weights were reordered"
+        )
+    return rotating[0]

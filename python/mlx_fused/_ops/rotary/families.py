@@ -99,9 +99,6 @@ DEFAULTS = _table(
     ("minimax_m3_vl nemotron persimmon phi recurrent_gemma", {"partial_rotary_factor": 0.5}),
     ("glmasr_encoder", {"partial_rotary_factor": 0.5}),
     ("phi3", {"original_max_position_embeddings": 4096}),
-    # These pair adjacent features unless the config says otherwise.
-    ("axk1 bailing_hybrid deepseek_v3 glm4 glm4_moe_lite", {"rope_interleave": True}),
-    ("mistral4 youtu youtu_llm", {"rope_interleave": True}),
     # Which layers rotate.
     ("llama4 smollm3", {"no_rope_layer_interval": 4}),
     ("cohere2_moe", {"prefix_dense_sliding_window_pattern": 1}),
@@ -114,14 +111,14 @@ DEFAULTS = _table(
     ("qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe", {"mrope_interleaved": True}),
 )
 
-# They pair adjacent features, and read no key about it.
+# They pair adjacent features. The weights may have been reordered, so this only gives a warning.
 ADJACENT = _names(
-    """afm7 axk2 bailing_moe_v3 blt blt_global_transformer blt_local_decoder blt_local_encoder
-    blt_patcher codegen cohere cohere2 cohere2_moe deepseek_v2 deepseek_v32 deepseek_v4
-    deepseek_v41 dots3_note ergo ernie4_5 ernie4_5_moe ernie4_5_vl_moe glm glm4v glm_moe_dsa
-    glm_ocr gptj helium hy_v4 hy_v4_vl lille-130m llama4 longcat_flash longcat_flash_ngram
-    moonshine moonshine_streaming openai_privacy_filter pe_audio_encoder pe_audio_video_encoder
-    pe_video_encoder"""
+    """afm7 axk1 axk2 bailing_hybrid bailing_moe_v3 blt blt_global_transformer blt_local_decoder
+    blt_local_encoder blt_patcher codegen cohere cohere2 cohere2_moe deepseek_v2 deepseek_v3
+    deepseek_v32 deepseek_v4 deepseek_v41 dots3_note ergo ernie4_5 ernie4_5_moe ernie4_5_vl_moe glm
+    glm4 glm4_moe_lite glm4v glm_moe_dsa glm_ocr gptj helium hy_v4 hy_v4_vl lille-130m llama4
+    longcat_flash longcat_flash_ngram mistral4 moonshine moonshine_streaming openai_privacy_filter
+    pe_audio_encoder pe_audio_video_encoder pe_video_encoder youtu youtu_llm"""
 )
 
 BACKWARDS = _names("nanochat talkie")

@@ -64,7 +64,7 @@ def _dense_layers(model: Model) -> list[int]:
     return list(range(int(settings.number("first_k_dense_replace", default=0, zero=True))))
 
 
-def _count(model: Model, asks_for_type: bool) -> int:
+def _count(model: Model) -> int:
     """How many layers to tell apart by their index. It is 0 if the config gives no reason to."""
     config, settings = model.config, model.settings
     lists = [settings.entries("layer_types"), *_lists(config).values()]
@@ -78,8 +78,7 @@ def _count(model: Model, asks_for_type: bool) -> int:
         return min(settings.integer("num_hidden_layers"), _MAX_LAYERS)
     if marked:
         return min(max(marked) + 2, _MAX_LAYERS)
-    stated = asks_for_type or any(map(config.get, keys.UNROTATED_INTERVAL))
-    return min(_interval(model), _MAX_LAYERS) if stated else 0
+    return min(_interval(model), _MAX_LAYERS)
 
 
 def _entry(model: Model, name: str, index: int | None) -> Any:
@@ -124,8 +123,6 @@ def _possible_kinds(model: Model) -> list[str]:
         return list(_COMPRESSION.values())
     if nested := by_layer_type(model):
         return list(nested)
-    if model.family in families.SLIDING_ONLY and not _is_windowed(model.config):
-        return [_SLIDING]
     if model.family in families.ROTATED_LINEAR_ATTENTION and model.config.get("layer_group_size"):
         return [_FULL, _LINEAR]
     return [_FULL, _SLIDING]
@@ -161,7 +158,7 @@ def chosen_layers(model: Model, layer_type: str | None, index: int | None) -> li
         _check_layer_type(model, layer_type)
     indices: list[int | None] = [index]
     if index is None:
-        indices = [*range(_count(model, layer_type is not None))] or [None]
+        indices = [*range(_count(model))] or [None]
     else:
         _check_index(model, index, layer_type)
     possible = [layer_type] if layer_type else _possible_kinds(model)
@@ -202,11 +199,25 @@ def model_at(model: Model, layer: Layer) -> Model | None:
             config[usual] = model.settings.integer(name, zero=True)
     if kind == _LINEAR and model.family == "bailing_hybrid":
         # These keys describe its MLA layers.
-        for name in ("qk_rope_head_dim", "rotary_dim", "rope_interleave"):
-            config[name] = defaults[name] = None
+        config.update(qk_rope_head_dim=None, rotary_dim=None, rope_interleave=False)
+        del defaults["qk_rope_head_dim"]
     if number is not None:
         config.update(_overrides(model.config).get(number, {}))
     return Model(config, model.family, defaults)
+
+
+def reason_not_to_rotate(model: Model, layer: Layer) -> str:
+    """The key or the family that leaves this layer without RoPE, while others have it."""
+    if _entry(model, "layer_rope_theta", layer.number) == 0:
+        return "layer_rope_theta"
+    if not _is_listed_to_rotate(model, layer.number):
+        names = keys.ROTATING_LAYERS + keys.UNROTATED_INTERVAL
+        return next(filter(model.config.get, names), model.family)
+    if not _family_rotates(model, layer):
+        return model.family
+    if by_layer_type(model).get(layer.kind, {}) is None:
+        return f"A null RoPE section for {layer.kind}"
+    return " or ".join(reasons_to_differ(model)) or f"A rotated size of 0 for {layer.kind}"
 
 
 def reasons_to_differ(model: Model) -> list[str]:

@@ -68,7 +68,7 @@ def find_model(source: Config) -> Model:
         family = "deepseek" if family in ("deepseek_v2", "deepseek_v3") else family
     defaults = dict(families.DEFAULTS.get(family, {}))
     # A key that is left out has the family's value. For these, a null does not.
-    for key in config.keys() & {"rope_theta", "local_rope_theta", "rotary_dim"}:
+    for key in config.keys() & {"rope_theta", "local_rope_theta", "rotary_dim", "head_dim"}:
         defaults.pop(key, None)
     if config.get("per_layer_config") is not None:
         defaults.pop("global_head_dim", None)
