@@ -1,4 +1,4 @@
-"""Runs the Metal shaders and the real Metal back end on Linux. docs/backends.md has the limits."""
+"""Runs the Metal shaders and the real Metal back end on Linux. docs/emulator.md has the limits."""
 
 import ctypes
 import json

@@ -3,7 +3,6 @@
 import os
 import re
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,7 +39,7 @@ def from_mlx_source(name, folder):
     if not (source := os.environ.get("MLX_SOURCE")):
         pytest.skip(f"MLX's wheels lack {name}; set MLX_SOURCE to a checkout of MLX")
     (folder / "main.metal").write_text(f"#include <{KERNELS}/{name}>\n")
-    return compile_with_mlx(folder / "main.metal", folder, f"-isystem{Path(source)}")
+    return compile_with_mlx(folder / "main.metal", folder, f"-isystem{source}")
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +64,10 @@ def rope(tmp_path_factory):
 
 
 class Format:
-    def __init__(self, name, record):
-        self.name, self.dtype, self.record = name, DTYPES[name], record
+    """Makes and checks the bits of one element type."""
+
+    def __init__(self, name):
+        self.name, self.dtype = name, DTYPES[name]
         self.random = np.random.default_rng(0)
 
     def normal(self, *shape):
@@ -80,13 +81,13 @@ class Format:
     def check(self, bits, exact, error):
         assert np.isfinite(exact).all()
         dtype = self.dtype if bits.itemsize == self.dtype.size else DTYPES["float32"]
-        self.record(np.abs(decode(bits, dtype) - exact).max() / np.abs(exact).max())
+        print(f"error {np.abs(decode(bits, dtype) - exact).max() / np.abs(exact).max():.1e}")
         check_close("the result", bits, dtype, exact, error)
 
 
 @pytest.fixture(params=DTYPES)
 def fmt(request):
-    return Format(request.param, lambda error: print(f"{request.node.name}: {error:.1e}"))
+    return Format(request.param)
 
 
 def softmax(scores):
@@ -116,6 +117,12 @@ def vector_constants(mask=False, sinks=False, window=0, blocks=0):
 
 def strides_and_scale(keys):
     return [*map(np.uint64, (keys * SIZE, SIZE) * 2), np.float32(SIZE**-0.5)]
+
+
+def test_lanes_hold_the_elements_that_mlx_expects(headers):
+    out = scratch(64)
+    headers.dispatch("layout", [out], 1, 32)
+    assert np.array_equal(out, np.arange(64))
 
 
 def test_product_of_mlx_tiles_matches_the_oracle(headers, fmt):

@@ -34,6 +34,15 @@ template <typename T>
   }
 }
 
+// Each lane numbers its elements by where MLX takes them to be.
+[[kernel]] void layout(device float* out [[buffer(0)]], uint lane [[thread_index_in_simdgroup]]) {
+  const short2 place = mlx::steel::BaseMMAFrag<float, 8, 8>::get_coord(lane);
+  simdgroup_float8x8 tile;
+  tile.thread_elements()[0] = 8 * place.y + place.x;
+  tile.thread_elements()[1] = 8 * place.y + place.x + 1;
+  simdgroup_store(tile, out);
+}
+
 // clang-format off
 #define KERNELS(format, T)                                            \
   instantiate_kernel("product_" format, product, T)                   \
