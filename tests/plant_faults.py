@@ -13,72 +13,111 @@ from pathlib import Path
 
 from toolchain import ROOT, run
 
-ENTRY, BODY, LANE = (f"kernels/gpu/{name}" for name in ("kernels.metal", "rope.h", "lane.h"))
-MOE, LOCATE = "kernels/gpu/moe.h", "kernels/locate.h"
-LAUNCHER, PLAN, PRIMITIVE = (
-    "csrc/backend/metal.cpp",
-    "csrc/rope/plan.cpp",
-    "csrc/rope/primitive.cpp",
-)
+ENTRY, BODY, LANE = (f"kernels/rope/{name}" for name in ("kernels.metal", "gpu.h", "lane.h"))
+CONSTANTS, DEVICE = "kernels/common/entry.metal", "kernels/common/gpu/device.h"
+MOE, ADDRESS = "kernels/moe/gpu.h", "kernels/paged/address.h"
+LAUNCHER, PIPELINES = "csrc/backend/metal.cpp", "csrc/backend/metal_shaders.cpp"
+PLAN, PRIMITIVE = "csrc/ops/rope/plan.cpp", "csrc/ops/rope/primitive.cpp"
+
+BARRIER = "  synchronize_threadgroup();\n"
+SIMD_SUM = "squares = sum_over_simdgroup(squares);"
 
 # The file, a text in it, and what takes the place of its first occurrence.
 FAULTS = {
-    "shader: swapped buffers": (ENTRY, "{positions, slots, block", "{slots, positions, block"),
-    "shader: repeated buffer index": (ENTRY, "buffer(kKNorm)", "buffer(kQNorm)"),
-    "shader: wrong constant index": (ENTRY, "function_constant(3)", "function_constant(2)"),
-    "shader: misnamed entry point": (ENTRY, '"rope_v_"', '"rope_w_"'),
-    "shader: wrong dtype": (ENTRY, '"float16", Float16', '"float16", BFloat16'),
-    "shader: small threadgroup array": (ENTRY, "rows[2 * kCellsOnMetal]", "rows[kCellsOnMetal]"),
+    "shader: buffer in the wrong field": (ENTRY, "rope::kK, k)", "rope::kK, v)"),
+    "shader: repeated buffer index": (ENTRY, "rope::kKNorm", "rope::kQNorm"),
+    "shader: wrong constant index": (CONSTANTS, "function_constant(3)", "function_constant(2)"),
+    "shader: swapped constants": (ENTRY, "constant_1, constant_2", "constant_2, constant_1"),
+    "shader: misnamed entry point": (ENTRY, '"rope"', '"ropes"'),
+    "shader: wrong dtype": (CONSTANTS, "function<Float16", "function<BFloat16"),
+    "shader: absent buffer is written": (BODY, "if (part.has_out)", "if (true)"),
     "shader: 32-bit offset": (
-        LOCATE,
+        ADDRESS,
         "int64_t(place.block) * pool.block",
         "place.block * uint32_t(pool.block)",
     ),
-    "shader: slot off by one": (LOCATE, "if (slot < uint64_t", "if (slot <= uint64_t"),
-    "shader: missing barrier": (MOE, "  synchronize_threadgroup();\n", ""),
-    "shader: barrier that some threads miss": (BODY, "spare && !norm && !quantize", "spare"),
-    "shader: barrier without its flag": ("kernels/gpu/device.h", "mem_threadgroup", "mem_none"),
+    "shader: slot off by one": (ADDRESS, "if (slot < uint64_t", "if (slot <= uint64_t"),
+    "shader: missing barrier": (MOE, BARRIER, ""),
+    "shader: barrier that some threads miss": (
+        BODY,
+        "spare && !options.norm && !options.quantize",
+        "spare",
+    ),
+    "shader: barriers in two branches": (
+        MOE,
+        BARRIER,
+        f"if (tid % 2) {{{BARRIER}}} else {{{BARRIER}}}",
+    ),
+    "shader: barrier without its flag": (DEVICE, "mem_threadgroup", "mem_none"),
+    "shader: sum that some lanes miss": (MOE, SIMD_SUM, f"if (begin < a.width) {SIMD_SUM}"),
+    "shader: sums in two branches": (
+        MOE,
+        SIMD_SUM,
+        f"if (tid % 2) {{{SIMD_SUM}}} else {{{SIMD_SUM}}}",
+    ),
+    "shader: unwritten threadgroup memory": (
+        MOE,
+        "kSimdWidth] = squares",
+        "kSimdWidth] += squares",
+    ),
     "shader: wrong sign": (LANE, "cos, -sin)", "cos, sin)"),
     "shader: read past a table": (LANE, "pairs - 1)", "pairs + 7)"),
     "invalid Metal: double": (MOE, "float total = 0.0f", "double total = 0.0"),
-    "invalid Metal: no address space": (BODY, "MF_DEVICE Bits* out =", "Bits* out ="),
-    "invalid Metal: missing include": ("kernels/portable.h", "#include <metal_stdlib>\n", ""),
-    "invalid Metal: not ASCII": ("kernels/rotation.h", "pi / 4", "\u03c0 / 4"),
-    "launcher: constant missing from the key": (
-        LAUNCHER,
-        "std::to_string(values[i])",
-        "std::to_string(i == 3 ? 0 : values[i])",
+    "invalid Metal: no address space": (BODY, "MF_SHARED Bits* row =", "Bits* row ="),
+    "invalid Metal: reserved name": (MOE, "float total = 0.0f", "float quad = 0.0f, total = quad"),
+    "invalid Metal: missing include": (
+        "kernels/common/portable.h",
+        "#include <metal_stdlib>\n",
+        "",
     ),
-    "launcher: constant of the wrong type": (LAUNCHER, "DataTypeUInt", "DataTypeBool"),
+    "invalid Metal: not ASCII": ("kernels/rope/angles.h", "pi / 4", "\u03c0 / 4"),
+    "launcher: constant missing from the key": (
+        PIPELINES,
+        "std::to_string(key.constants[i])",
+        "std::to_string(i == 3 ? 0 : key.constants[i])",
+    ),
+    "launcher: constant of the wrong type": (PIPELINES, "DataTypeUInt", "DataTypeBool"),
+    "launcher: pipeline looked up each time": (
+        PIPELINES,
+        "return found->second",
+        "return make_pipeline(key)",
+    ),
     "launcher: output bound as an input": (
         LAUNCHER,
-        "if (x && written)",
-        "if (x && written && i != 12)",
+        "if (binding.written)",
+        "if (binding.written && index != 12)",
     ),
     "launcher: unbound buffer": (
         LAUNCHER,
-        "encoder.set_input_array(x ? *x : placeholder(), i)",
-        "x ? encoder.set_input_array(*x, i) : void(placeholder())",
+        "if (launch.bindings[i].array)",
+        "if (launch.bindings[i].array && i != 10)",
     ),
     "launcher: arguments at the wrong index": (LAUNCHER, "size()), count)", "size()), count + 1)"),
-    "launcher: short grid": (
-        LAUNCHER,
-        "Size(launch.threadgroups,",
-        "Size(std::max(launch.threadgroups, 2u) - 1,",
-    ),
+    "launcher: short grid": (LAUNCHER, "Size(size.x,", "Size(std::max(size.x, 2u) - 1,"),
+    "launcher: odd length of threadgroup memory": (LAUNCHER, "+ 15) / 16 * 16", "+ 3) / 4 * 4"),
     "launcher: readers not bound": (LAUNCHER, "if (x.size() > 0)", "if (x.size() == 0)"),
+    "launcher: pools count towards a commit": (LAUNCHER, "if (binding.is_pool)", "if (index < 0)"),
     "plan: short grid": (
         PLAN,
         "ceil_div(part.items, part.items_per_threadgroup)",
         "part.items / part.items_per_threadgroup",
     ),
-    "plan: alignment of a pool ignored": (PLAN, "alignment.add_rows(&pool);", ""),
+    "plan: alignment of a pool ignored": (PLAN, "alignment.add_rows(pool.rows);", ""),
     "plan: head cut by a threadgroup": (
         PLAN,
         "shares_heads(part) ? plan.threads %",
         "false ? plan.threads %",
     ),
-    "plan: too many cells": (PLAN, "cells / plan.threads", "2 * cells / plan.threads"),
+    "plan: too much threadgroup memory": (
+        PLAN,
+        "max_threadgroup_bytes / (",
+        "2 * max_threadgroup_bytes / (",
+    ),
+    "plan: too little threadgroup memory": (
+        PLAN,
+        "= cells * cell_bytes(part)",
+        "= cells * cell_bytes(part) / 2",
+    ),
     "plan: swapped strides": (
         PLAN,
         "part.in_token = in.strides(axes.token)",

@@ -28,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-14, macos-15, macos-26]
+        os: [macos-15, macos-26]
         metallib: ["ON", "OFF"]
     env:
       CMAKE_ARGS: -DMLX_FUSED_METALLIB=${{ matrix.metallib }}

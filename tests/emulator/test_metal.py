@@ -221,8 +221,6 @@ def test_register_library_explains_a_bad_call(tmp_path):
 def test_shaders_pass_the_cases_under_address_sanitizer(emulator):
     Emulator.build(sanitize=True)
     code = """
-import math
-
 import mlx.core as mx
 from emulator import Emulator
 from mlx_fused._tools.cli import main
