@@ -73,8 +73,8 @@ extern "C" double replay(bool empty) {
     } else {
       const auto [groups, threads, bytes] = n.grid;
       failed |= cuLaunchKernel(
-          n.function, groups.x, groups.y, groups.z, threads.x, threads.y, threads.z, bytes, stream,
-          parameters, nullptr) != CUDA_SUCCESS;
+                    n.function, groups.x, groups.y, groups.z, threads.x, threads.y, threads.z,
+                    bytes, stream, parameters, nullptr) != CUDA_SUCCESS;
     }
   }
   noted.clear();

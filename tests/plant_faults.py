@@ -95,6 +95,7 @@ FAULTS = {
     "launcher: arguments at the wrong index": (LAUNCHER, "size()), count)", "size()), count + 1)"),
     "launcher: short grid": (LAUNCHER, "Size(size.x,", "Size(std::max(size.x, 2u) - 1,"),
     "launcher: odd length of threadgroup memory": (LAUNCHER, "+ 15) / 16 * 16", "+ 3) / 4 * 4"),
+    "launcher: threadgroup memory left set": (LAUNCHER, "_length(0, 0)", "_length(0, 1)"),
     "launcher: readers not bound": (LAUNCHER, "if (x.size() > 0)", "if (x.size() == 0)"),
     "launcher: pools count towards a commit": (LAUNCHER, "if (binding.is_pool)", "if (index < 0)"),
     "plan: short grid": (

@@ -18,6 +18,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      # The emulator is also calibrated on two shaders whose source MLX's wheels lack.
+      - name: Fetch the source of the MLX that is pinned
+        run: |
+          version=$(sed -n 's/^  "mlx==\(.*\)",$/\1/p' pyproject.toml)
+          git clone --depth 1 --branch "v$version" https://github.com/ml-explore/mlx "$RUNNER_TEMP/mlx"
+          echo "MLX_SOURCE=$RUNNER_TEMP/mlx" >> "$GITHUB_ENV"
       - run: .ci/run
 
   # These runners have a paravirtual GPU: good for results, not for timing.

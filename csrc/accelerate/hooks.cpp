@@ -187,8 +187,12 @@ nb::object call_norm(StandIn& hook, const nb::args& args, const nb::kwargs& kwar
 // Makes `function` bind to an instance, as a function defined in a class does.
 template <typename Function>
 nb::object as_method(Function function) {
-  // Without a name, functools.wraps would refuse it.
-  const nb::object named = nb::cpp_function(std::move(function), nb::name("__call__"));
+  // functools.wraps needs a qualified name, which only a function with a scope has. If it stayed
+  // in that scope, the next one would become its overload.
+  static const nb::handle scope = PyModule_New("mlx_fused._ext");
+  const nb::object named =
+      nb::cpp_function(std::move(function), nb::name("__call__"), nb::scope(scope));
+  nb::delattr(scope, "__call__");
   return nb::steal(PyInstanceMethod_New(named.ptr()));
 }
 

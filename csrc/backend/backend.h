@@ -26,6 +26,7 @@ class Backend {
   }
 
   // Keeps an array's memory until the kernels that the current primitive launches have finished.
+  // Only for scratch: on Metal, MLX stops ordering other command buffers by an array that is held.
   virtual void hold(const mx::array& x, mx::Stream stream) = 0;
 
   // Memory that only the launches of the current primitive use. It may hold anything at first.

@@ -69,6 +69,10 @@ class MetalBackend : public Backend {
       encoder.set_threadgroup_memory_length((grid.threadgroup_bytes + 15) / 16 * 16, 0);
     }
     encoder.dispatch_threadgroups(as_mtl_size(grid.threadgroups), as_mtl_size(grid.threads));
+    if (grid.threadgroup_bytes > 0) {
+      // MLX's kernels share this encoder and set no length, so ours would stay set for them.
+      encoder.set_threadgroup_memory_length(0, 0);
+    }
   }
 
  private:

@@ -18,14 +18,14 @@ constant uint constant_7 [[function_constant(7)]];
 
 // Bit i says whether the launch has buffer i. The highest says whether it has threadgroup memory.
 constant uint bound [[function_constant(8)]];
-constant bool has_threadgroup_memory = (bound >> 31) != 0;
+constant bool has_threadgroup_memory = (bound & 0x80000000u) != 0;
 
 // clang-format off
 
 // A kernel lists its buffers once, as X(its name, type, name, index, field of its struct of buffers).
 // Each is optional, so that the back end need not bind one that a launch does not use.
 #define MF_FLAG(owner, Type, name, index, field) \
-  constant bool owner##_has_##name = ((bound >> uint(index)) & 1) != 0;
+  constant bool owner##_has_##name = (bound & (1u << uint(index))) != 0;
 #define MF_PARAMETER(owner, Type, name, index, field) \
   Type* name [[buffer(index), function_constant(owner##_has_##name)]],
 #define MF_COLLECT(owner, Type, name, index, field) \

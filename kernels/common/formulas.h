@@ -10,6 +10,8 @@ MF_FUNC float inverse_rms(float sum_of_squares, uint32_t count, float eps) {
 }
 
 // Adding this to a float below 2^22 rounds it to an integer, left in the low bits of the sum.
+// That needs sums to be rounded to the nearest float. Metal's specification also allows a GPU to
+// round them towards zero, which the self-test's quantized cases would show.
 template <typename M>
 MF_FUNC typename M::F rounding_offset() {
   return M::splat(12582912.0f);

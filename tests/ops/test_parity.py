@@ -99,7 +99,8 @@ def test_bits_do_not_depend_on_the_path(backend, dtype, size, norms):
         with variant.forced(), probing():
             assert all(map(np.array_equal, call(dtype), expected))
             grid = tuple(launch.threadgroups for launch in launches())
-        assert len(grid) == (3 if variant.split else 1)
+        # Without a norm, the call also checks Rotary alone, which is one more launch.
+        assert len(grid) == (3 if variant.split else 1) + (not norms)
         grids.add(grid)
     assert len(grids) == 6
 

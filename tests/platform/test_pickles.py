@@ -36,10 +36,11 @@ def test_accelerated_model_goes_on_fused_with_its_cache():
 
 @pytest.mark.parametrize("name", ["rotaries", "model"])
 def test_new_pickle_has_the_names_of_the_old(name):
-    def texts(data):
-        return {value for _, value, _ in pickletools.genops(data) if isinstance(value, str)}
+    def names(data):
+        texts = (value for _, value, _ in pickletools.genops(data) if isinstance(value, str))
+        return {text for text in texts if " " not in text}
 
     loaded = pickle.loads(stored(name))
     if name == "model":
         mx.eval(loaded[0](mx.array([[4]]), cache=loaded[2]))
-    assert texts(pickle.dumps(loaded, 4)) == texts(stored(name))
+    assert names(pickle.dumps(loaded, 4)) == names(stored(name))

@@ -21,7 +21,8 @@ class Probe : public Backend {
   uintptr_t address(const mx::array& x) const override { return inner_.address(x); }
 
   void launch(const Launch& launch, mx::Stream stream) override {
-    launches += std::to_string(launch.grid.threadgroups.x) + " " + std::to_string(launch.after.size());
+    launches +=
+        std::to_string(launch.grid.threadgroups.x) + " " + std::to_string(launch.after.size());
     launches += "\n";
     Launch changed = launch;
     std::vector<Binding> bindings(launch.bindings.begin(), launch.bindings.end());

@@ -39,6 +39,7 @@ const char* probe_dispatch() {
   try {
     emulator::log.str("");
     encoder.dispatch_threadgroups(MTL::Size(1, 2, 3), MTL::Size(4, 5, 6));
+    encoder.set_threadgroup_memory_length(0, 0);
     answer = emulator::log.str();
   } catch (const std::runtime_error& error) {
     answer = error.what();

@@ -123,7 +123,11 @@ class Device {
 class CommandEncoder {
  public:
   void set_compute_pipeline_state(MTL::ComputePipelineState* pipeline) {
+    const bool inherits_memory = !left_set_.empty();
     *this = {};
+    if (inherits_memory) {
+      emulator::fail("The last dispatch left a length of threadgroup memory set.");
+    }
     pipeline_ = pipeline;
   }
 
@@ -158,7 +162,12 @@ class CommandEncoder {
   }
 
   void set_threadgroup_memory_length(size_t length, int index) {
-    dispatch_.threadgroup_lengths[index] = length;
+    if (length > 0) {
+      dispatch_.threadgroup_lengths[index] = length;
+    } else {
+      dispatch_.threadgroup_lengths.erase(index);
+      left_set_.erase(index);
+    }
   }
 
   void dispatch_threadgroups(MTL::Size grid, MTL::Size group) {
@@ -185,7 +194,9 @@ class CommandEncoder {
         emulator::fail("The kernel wrote to a buffer bound as an input.");
       }
     }
+    const auto lengths = dispatch_.threadgroup_lengths;
     *this = {};
+    left_set_ = lengths;
   }
 
  private:
@@ -247,6 +258,7 @@ class CommandEncoder {
   std::map<char*, Copy> copies_;
   std::map<int, std::vector<char>> bytes_;
   std::set<int> untracked_;
+  decltype(dispatch_.threadgroup_lengths) left_set_;  // Metal keeps these for the next kernel.
   std::vector<int> inputs_;
   std::vector<int> outputs_;
 };
