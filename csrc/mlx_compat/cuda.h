@@ -17,6 +17,12 @@ inline void allocate_device_memory(mx::array& out, mx::Stream stream) {
     (*inputs)[0].set_data(mx::allocator::malloc(0), 0, {1}, mx::array::Flags{false, false, false});
     return inputs;
   }();
+  if (!out.has_primitive()) {
+    // The primitive takes its stream from the output's own, and scratch memory has none.
+    mx::array stand_in(out.shape(), out.dtype(), std::make_shared<mx::Exp>(stream), {});
+    allocate_device_memory(stand_in, stream);
+    return out.copy_shared_buffer(stand_in);
+  }
   mx::Exp(stream).eval_gpu(nothing, out);
   if (!out.data_shared_ptr() || out.buffer_size() < out.nbytes()) {
     throw std::runtime_error("[mlx_fused] This version of MLX did not allocate an output.");
