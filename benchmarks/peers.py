@@ -5,7 +5,6 @@ by 32. The peers are optional: pip install torch sglang flashinfer-python
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -76,19 +75,7 @@ def time_peer(peer: Callable[..., None], tokens: int) -> float:
             [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes(tokens)]
             for _ in range(LAYERS)
         ]
-    peer(step, *layers[0])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for layer in layers:
-            peer(step, *layer)
-    times = []
-    for _ in range(21):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times) * 1e3 / LAYERS
+    return replay.torch_microseconds([partial(peer, step, *layer) for layer in layers])
 
 
 def main() -> None:

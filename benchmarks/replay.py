@@ -1,6 +1,7 @@
 """Builds and drives replay.cu, which times the CUDA kernels without MLX's host work."""
 
 import ctypes
+import statistics
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -43,3 +44,22 @@ class KernelTimer:
         if total < 0:
             raise RuntimeError("CUDA reported an error during the replay")
         return total / len(calls)
+
+
+def torch_microseconds(calls: list[Callable[[], Any]]) -> float:
+    """The same for a peer's calls, which PyTorch records."""
+    import torch
+
+    calls[0]()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls:
+            call()
+    times = []
+    for _ in range(21):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1e3 / len(calls)

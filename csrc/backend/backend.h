@@ -21,6 +21,9 @@ class Backend {
   // takes a launch's Work and not its Grid.
   virtual uint32_t max_threadgroup_bytes() const { return 0; }
 
+  // The 32-bit registers that a GPU thread can have. By default, as many as on an M1.
+  virtual uint32_t max_registers() const { return 128; }
+
   virtual void allocate(mx::array& out, mx::Stream) {
     out.set_data(mx::allocator::malloc(out.nbytes()));
   }

@@ -38,6 +38,8 @@ class CudaBackend : public Backend {
   // What every GPU gives a kernel that does not ask for more.
   uint32_t max_threadgroup_bytes() const override { return 48 << 10; }
 
+  uint32_t max_registers() const override { return 255; }
+
   std::string describe() override {
     const uint32_t constants[kMaxConstants] = {};
     function_of(kTables[0][0], ElementType::float32, constants);
@@ -62,7 +64,7 @@ class CudaBackend : public Backend {
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       if (const mx::array* x = launch.bindings[i].array) {
         buffers[i] = mx::gpu_ptr<void>(*x);
-        declare(encoder, *x, launch.bindings[i].written);
+        declare(encoder, *x, launch.bindings[i].written || launch.bindings[i].is_pool);
       }
     }
     for (const mx::array& x : launch.after) {

@@ -36,6 +36,18 @@ class PoolArguments : public Arguments {
     return {parts[0], parts[1], parts[2]};
   }
 
+  std::vector<Pool> pools(const char* name, nb::handle value) const {
+    if (!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) {
+      wrong_type(name, "a list of pools", value);
+    }
+    std::vector<Pool> all;
+    for (size_t i = 0, size = nb::len(value); i < size; ++i) {
+      const std::string own = std::string(name) + "[" + std::to_string(i) + "]";
+      all.push_back(pool(own.c_str(), PySequence_Fast_GET_ITEM(value.ptr(), i)));
+    }
+    return all;
+  }
+
   bool heads_first(nb::handle layout) const {
     if (!PyUnicode_Check(layout.ptr())) {
       wrong_type("layout", "a str", layout);

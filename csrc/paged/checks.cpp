@@ -67,24 +67,27 @@ void check_pool(
 
 void check_ragged(
     const char* op,
-    const mx::array& seqlens,
-    const mx::array& cu_seqlens,
+    const char* name,
+    const mx::array& lengths,
+    const mx::array* cu_seqlens,
     const mx::array* block_table) {
-  check_index_dtype(op, "seqlens", seqlens);
-  check_rank(op, "seqlens", seqlens, 1, "[sequences]");
-  const int sequences = seqlens.shape(0);
-  check_index_dtype(op, "cu_seqlens", cu_seqlens);
-  if (cu_seqlens.ndim() != 1 || cu_seqlens.shape(0) - 1 != sequences) {
-    refuse(
-        op, "cu_seqlens must have one element more than the ", sequences,
-        " of seqlens, but got shape ", cu_seqlens.shape());
+  check_index_dtype(op, name, lengths);
+  check_rank(op, name, lengths, 1, "[sequences]");
+  const int sequences = lengths.shape(0);
+  if (cu_seqlens) {
+    check_index_dtype(op, "cu_seqlens", *cu_seqlens);
+    if (cu_seqlens->ndim() != 1 || cu_seqlens->shape(0) - 1 != sequences) {
+      refuse(
+          op, "cu_seqlens must have one element more than the ", sequences, " of ", name,
+          ", but got shape ", cu_seqlens->shape());
+    }
   }
   if (block_table) {
     check_index_dtype(op, "block_table", *block_table);
     if (block_table->ndim() != 2 || block_table->shape(0) != sequences) {
       refuse(
           op, "block_table must have shape [sequences, blocks], with the ", sequences,
-          " sequences of seqlens, but got ", block_table->shape());
+          " sequences of ", name, ", but got ", block_table->shape());
     }
   }
 }

@@ -36,11 +36,12 @@ struct PoolContents {
 void check_pool(
     const PoolRules& rules, const Pool& pool, const PoolNames& names, const PoolContents& contents);
 
-// The index arrays of a ragged batch. The table may be null.
+// The index arrays of a ragged batch. `name` is that of the lengths, and the last two may be null.
 void check_ragged(
     const char* op,
-    const mx::array& seqlens,
-    const mx::array& cu_seqlens,
+    const char* name,
+    const mx::array& lengths,
+    const mx::array* cu_seqlens,
     const mx::array* block_table);
 
 }  // namespace mlx_fused

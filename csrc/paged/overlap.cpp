@@ -1,7 +1,6 @@
 #include "csrc/paged/overlap.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <vector>
 
@@ -107,14 +106,14 @@ void check_disjoint(
     const char* op,
     std::span<const mx::array* const> arrays,
     size_t first_pool,
-    const std::function<const char*(size_t)>& name_of,
+    const std::function<std::string(size_t)>& name_of,
     const Backend& backend) {
-  std::array<Extent, kMaxBindings> extents;
+  mx::SmallVector<Extent, kMaxBindings> extents(arrays.size(), Extent());
   for (size_t i = 0; i < arrays.size(); ++i) {
     if (!arrays[i] || arrays[i]->size() == 0) {
       continue;
     }
-    extents.at(i) = extent_of(*arrays[i], backend);
+    extents[i] = extent_of(*arrays[i], backend);
     if (i < first_pool) {
       continue;
     }

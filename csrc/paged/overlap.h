@@ -14,7 +14,7 @@ void check_disjoint(
     const char* op,
     std::span<const mx::array* const> arrays,
     size_t first_pool,
-    const std::function<const char*(size_t)>& name_of,
+    const std::function<std::string(size_t)>& name_of,
     const Backend& backend);
 
 }  // namespace mlx_fused

@@ -51,6 +51,9 @@ struct Scalar {
   static MF_FUNC F max(F a, F b) { return metal::precise::fmax(a, b); }
   static MF_FUNC F rint(F x) { return metal::precise::rint(x); }
   static MF_FUNC F rsqrt(F x) { return metal::precise::rsqrt(x); }
+  static MF_FUNC F exp2(F x) { return metal::fast::exp2(x); }
+  static MF_FUNC F log2(F x) { return metal::precise::log2(x); }
+  static MF_FUNC F tanh(F x) { return metal::precise::tanh(x); }
   static MF_FUNC U multiply_high(U a, U b) { return metal::mulhi(a, b); }
 #else
 #if defined(__CUDACC__)
@@ -59,6 +62,10 @@ struct Scalar {
   static MF_FUNC F min(F a, F b) { return fminf(a, b); }
   static MF_FUNC F max(F a, F b) { return fmaxf(a, b); }
   static MF_FUNC F rsqrt(F x) { return rsqrtf(x); }
+  static MF_FUNC F exp2(F x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));  // exp2f adds steps for subnormal results.
+    return x;
+  }
   static MF_FUNC U multiply_high(U a, U b) { return __umulhi(a, b); }
 #else
   static MF_FUNC F as_float(U x) { return __builtin_bit_cast(F, x); }
@@ -66,16 +73,20 @@ struct Scalar {
   static MF_FUNC F min(F a, F b) { return a < b ? a : b; }
   static MF_FUNC F max(F a, F b) { return a > b ? a : b; }
   static MF_FUNC F rsqrt(F x) { return 1.0f / sqrtf(x); }
+  static MF_FUNC F exp2(F x) { return exp2f(x); }
   static MF_FUNC U multiply_high(U a, U b) { return U(uint64_t(a) * b >> 32); }
 #endif
   static MF_FUNC F fma(F a, F b, F c) { return fmaf(a, b, c); }
   static MF_FUNC F rint(F x) { return rintf(x); }
+  static MF_FUNC F log2(F x) { return log2f(x); }
+  static MF_FUNC F tanh(F x) { return tanhf(x); }
 #endif
   static MF_FUNC F abs(F x) { return as_float(as_bits(x) & 0x7fffffffu); }
   static MF_FUNC F nan() { return as_float(0x7fc00000u); }
 };
 
 MF_FUNC uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
+MF_FUNC uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
 // Element types. Kernels move elements as raw bits, so a copy keeps even a NaN's payload.
 // kWidth elements fill the 16 bytes that a GPU thread moves at once.

@@ -24,11 +24,22 @@ struct PoolArgs {
 };
 static_assert(sizeof(PoolArgs) == 104, "host and device must agree");
 
+// How a GPU reads a pool's rows. Whole rows are contiguous, aligned to a chunk, and a multiple of
+// eight elements long.
+enum RowFormat : uint32_t { kAnyRows, kWholeRows, kRowsOf4Bits = 4, kRowsOf8Bits = 8 };
+
 template <typename T>
 struct PoolBuffers {
   MF_DEVICE typename T::Bits* rows;  // uint32 words if quantized.
   MF_DEVICE typename T::Bits* scales;
   MF_DEVICE typename T::Bits* biases;
+};
+
+template <typename T>
+struct PoolInputs {
+  const MF_DEVICE typename T::Bits* rows;
+  const MF_DEVICE typename T::Bits* scales;
+  const MF_DEVICE typename T::Bits* biases;
 };
 
 // What the K and V pools share: their blocks, and the table that deals them out to sequences.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/cpu/rows.h"
-#include "kernels/paged/cpu.h"
+#include "kernels/paged/cpu_write.h"
 #include "kernels/rope/angles.h"
 #include "kernels/rope/locate.h"
 

@@ -1,7 +1,7 @@
 // The body of the RoPE family on Metal and CUDA. rope_thread, at the end, takes the steps in order.
 #pragma once
 
-#include "kernels/paged/gpu.h"
+#include "kernels/paged/gpu_write.h"
 #include "kernels/rope/lane.h"
 
 namespace mlx_fused {

@@ -8,7 +8,7 @@ from . import moe, sglang
 from ._backends import register_library
 from ._build import VERSION as __version__
 from ._integrations.mlx_lm import accelerate, restore
-from ._ops import append_kv, locate_tokens, rope, rope_pool_fused
+from ._ops import append_kv, copy_blocks, locate_tokens, paged_attention, rope, rope_pool_fused
 from ._ops.rotary import Rotary
 
 __all__ = [
@@ -16,8 +16,10 @@ __all__ = [
     "__version__",
     "accelerate",
     "append_kv",
+    "copy_blocks",
     "locate_tokens",
     "moe",
+    "paged_attention",
     "register_library",
     "restore",
     "rope",

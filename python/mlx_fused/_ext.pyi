@@ -7,6 +7,27 @@ import mlx.core
 
 shares_mlx_types: bool = True
 
+def paged_attention(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: object | None,
+    arg11: object | None,
+    arg12: object | None,
+    arg13: object | None,
+    arg14: object | None,
+    /,
+) -> object: ...
+def copy_blocks(
+    arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, /
+) -> list[Any]: ...
 def silu_mul(
     arg0: object | None, arg1: object | None, arg2: object | None, /
 ) -> mlx.core.array: ...

@@ -175,7 +175,7 @@ class Checker {
 
   void check_batch() const {
     const mx::array& seqlens = *arrays_[kSeqlens];
-    check_ragged(op_, seqlens, *arrays_[kCuSeqlens], arrays_[kBlockTable]);
+    check_ragged(op_, "seqlens", seqlens, arrays_[kCuSeqlens], arrays_[kBlockTable]);
     if (!arrays_[kBlockTable] && arrays_[kKPool]->shape(0) < seqlens.shape(0)) {
       refuse(
           op_, "Without a block_table, k_cache must have a block for each of the ",

@@ -24,7 +24,7 @@ class LocateTokens : public FusedPrimitive {
   }
 
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
-    check_ragged(kOp, inputs[0], inputs[1], table(inputs));
+    check_ragged(kOp, "seqlens", inputs[0], &inputs[1], table(inputs));
     return {{tokens_}, {tokens_}};
   }
 

@@ -61,6 +61,15 @@ struct Vector {
   }
 };
 
+// a * b + c, in one rounding only where the instruction set has that.
+MF_FUNC Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__ARM_NEON)
+  return Vector::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // CPU arrays may start at any element, so every access is unaligned.
 template <typename V>
 MF_FUNC V read(const void* from) {

@@ -1,4 +1,4 @@
-// What Metal and CUDA spell differently: barriers, SIMD-group sums and 16-bit floats.
+// What Metal and CUDA spell differently: barriers, SIMD-group functions and 16-bit floats.
 #pragma once
 
 #include "kernels/common/args.h"
@@ -18,6 +18,11 @@ MF_FUNC void synchronize_threadgroup() {
 }
 
 MF_FUNC float sum_over_simdgroup(float x) { return metal::simd_sum(x); }
+MF_FUNC bool any_in_simdgroup(bool x) { return metal::simd_any(x); }
+MF_FUNC float from_lane_xor(float x, uint16_t mask) { return metal::simd_shuffle_xor(x, mask); }
+
+// A hint that this address will soon be read. Metal has none.
+MF_FUNC void prefetch(const MF_DEVICE void*) {}
 
 MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {
   return float(as_type<half>(uint16_t(word >> 16 * which)));
@@ -35,6 +40,15 @@ MF_FUNC uint32_t narrow(BFloat16, float first, float second) {
 #else
 
 MF_FUNC void synchronize_threadgroup() { __syncthreads(); }
+
+MF_FUNC bool any_in_simdgroup(bool x) { return __any_sync(0xffffffffu, x); }
+MF_FUNC float from_lane_xor(float x, uint16_t mask) {
+  return __shfl_xor_sync(0xffffffffu, x, mask);
+}
+
+MF_FUNC void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
 
 MF_FUNC float sum_over_simdgroup(float x) {
   MF_UNROLL

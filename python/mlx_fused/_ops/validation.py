@@ -1,5 +1,6 @@
 """What ``validate=True`` checks. Shapes are checked by then, and nothing is written."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -67,20 +68,23 @@ def listed_tokens(
             _check_position(op, token, position, length)
 
 
-def _check_boundaries(op: str, starts: list[int], tokens: int) -> None:
+def _check_boundaries(op: str, starts: list[int], tokens: int, of: str) -> None:
     """Rows outside every sequence are padding, and no mistake."""
     for index, start in enumerate(starts):
         if index > 0 and start < starts[index - 1]:
             _refuse(
                 op,
                 f"cu_seqlens must not fall, but cu_seqlens[{index}] is {start}, "
-                f"after {starts[index - 1]}",
+                f"after {starts[index - 1]}, at the end of sequence {index - 1}",
             )
         if not 0 <= start <= tokens:
             _refuse(
                 op,
-                f"cu_seqlens must lie between 0 and the {tokens} tokens of k, "
-                f"but cu_seqlens[{index}] is {start}",
+                f"cu_seqlens must lie between 0 and the {tokens} tokens of {of}, "
+                f"but cu_seqlens[{index}] is {start}, "
+                + (
+                    f"at the end of sequence {index - 1}" if index else "at the start of sequence 0"
+                ),
             )
 
 
@@ -96,7 +100,7 @@ def ragged_batch(
     op = "append_kv"
     blocks, block_size = _blocks(cache, layout)
     starts = _values(op, cu_seqlens)
-    _check_boundaries(op, starts, tokens)
+    _check_boundaries(op, starts, tokens, "k")
     table = None if block_table is None else _values(op, block_table)
     length = table_length(rotary)
     owners: dict[int, int] = {}
@@ -117,3 +121,78 @@ def ragged_batch(
                 )
             _claim(op, owners, token, block * block_size + position % block_size)
             _check_position(op, token, position, length)
+
+
+def attended_keys(
+    tokens: int,
+    kv_lens: mx.array,
+    cu_seqlens: mx.array | None,
+    kv_starts: mx.array | None,
+    block_table: mx.array | None,
+    window_size: int | None,
+    pool: Pool,
+    layout: str,
+) -> None:
+    op = "paged_attention"
+    blocks, block_size = _blocks(pool, layout)
+    lengths = _values(op, kv_lens)
+    rows = list(range(tokens + 1)) if cu_seqlens is None else _values(op, cu_seqlens)
+    _check_boundaries(op, rows, tokens, "q")
+    starts = [0] * len(lengths) if kv_starts is None else _values(op, kv_starts)
+    table = None if block_table is None else _values(op, block_table)
+    where = "k_pool" if table is None else "block_table"
+    for sequence, length in enumerate(lengths):
+        own_blocks = [sequence] if table is None else table[sequence]
+        room = len(own_blocks) * block_size
+        if length < 0:
+            _refuse(op, f"kv_lens must not be negative, but sequence {sequence} has {length}")
+        if length > room:
+            _refuse(
+                op,
+                f"kv_lens must be at most the {room} keys that {where} has room for, "
+                f"but sequence {sequence} has {length}",
+            )
+        queries = rows[sequence + 1] - rows[sequence]
+        behind_window = 0 if window_size is None else length - queries + 1 - int(window_size)
+        first = max(0, starts[sequence], behind_window)
+        if queries == 0 or first >= length:
+            continue
+        for column in range(first // block_size, (length - 1) // block_size + 1):
+            if not 0 <= own_blocks[column] < blocks:
+                _refuse(
+                    op,
+                    f"{where} must give each visible key one of the pool's {blocks} blocks, but "
+                    f"key {max(first, column * block_size)} of sequence {sequence} "
+                    f"has block {own_blocks[column]}",
+                )
+
+
+def copied_blocks(pools: Sequence[Pool], sources: mx.array, targets: mx.array) -> None:
+    """A pair with a negative index is padding, and no mistake."""
+    op = "copy_blocks"
+    pairs = enumerate(zip(_values(op, sources), _values(op, targets), strict=True))
+    copies = {index: pair for index, pair in pairs if min(pair) >= 0}
+    sizes = [(pool if isinstance(pool, mx.array) else pool[0]).shape[0] for pool in pools]
+    fewest = min(sizes, default=None)
+    readers = {source: index for index, (source, _) in copies.items()}
+    writers: dict[int, int] = {}
+    for index, (source, target) in copies.items():
+        for name, block in (("sources", source), ("targets", target)):
+            if fewest is not None and block >= fewest:
+                _refuse(
+                    op,
+                    f"{name} must be below the {fewest} blocks of pools[{sizes.index(fewest)}], "
+                    f"but {name}[{index}] is {block}",
+                )
+        if (writer := writers.setdefault(target, index)) != index:
+            _refuse(
+                op,
+                f"targets must not be repeated, but targets[{index}] is {target}, "
+                f"as targets[{writer}] is",
+            )
+        if target in readers:
+            _refuse(
+                op,
+                f"targets must not also be sources, but targets[{index}] is {target}, "
+                f"as sources[{readers[target]}] is",
+            )

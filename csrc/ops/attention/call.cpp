@@ -1,0 +1,126 @@
+#include "csrc/ops/attention/call.h"
+
+#include "csrc/core/checks.h"
+#include "csrc/paged/checks.h"
+
+namespace mlx_fused::attention {
+namespace {
+
+constexpr int kMaxHeadSize = 576;
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxSequences = 1 << 15;  // They are one side of a grid, which CUDA keeps below 2^16.
+constexpr int kLog2MaxElements = 33;
+
+void check_options(const Call& call) {
+  // Beyond these, a scale or a cap would leave float32's range on its way to the kernel.
+  constexpr double kSmallest = 1e-15;
+  constexpr double kLargest = 1e15;
+  if (call.scale && !(std::abs(*call.scale) <= kLargest)) {
+    refuse(kOp, "scale must be finite, and at most 1e15 in size, but got ", *call.scale);
+  }
+  if (call.softcap && !(*call.softcap >= kSmallest && *call.softcap <= kLargest)) {
+    refuse(kOp, "softcap must be None, or positive from 1e-15 to 1e15, but got ", *call.softcap);
+  }
+  if (call.window && *call.window < 1) {
+    refuse(kOp, "window_size must be None or at least 1, but got ", *call.window);
+  }
+  if (call.window && !call.causal) {
+    refuse(kOp, "window_size needs causal=True, but got causal=False");
+  }
+}
+
+void check_head_size(const char* name, int64_t size) {
+  if (size < 1 || size > kMaxHeadSize) {
+    refuse(kOp, name, " must have a head size from 1 to ", kMaxHeadSize, ", but got ", size);
+  }
+}
+
+// The shapes of a triple may fit two formats: 8 bits, or 4 bits in groups twice as large. So this
+// prefers the head size of K, then the format of K, then the largest size that is at most K's.
+int value_size(const Pool& k, const Pool& v, int k_size) {
+  const int last = v.rows->ndim() > 0 ? v.rows->shape(-1) : 0;
+  if (!v.is_quantized()) {
+    return last;
+  }
+  const int64_t words = std::min(last, kMaxHeadSize);
+  const int64_t groups = v.scales->ndim() > 0 ? v.scales->shape(-1) : 0;
+  const int with_8_bits = int(4 * words);
+  const int with_4_bits = int(8 * words);
+  if (with_8_bits != 32 * groups && with_8_bits != 64 * groups) {
+    return with_4_bits == 32 * groups ? with_4_bits : with_8_bits;
+  }
+  if (with_8_bits == k_size || with_4_bits == k_size) {
+    return k_size;
+  }
+  if (k.is_quantized() && words * k.scales->shape(-1) == groups * k.rows->shape(-1)) {
+    return int(words * k_size / k.rows->shape(-1));
+  }
+  return with_4_bits <= k_size ? with_4_bits : with_8_bits;
+}
+
+// Returns the head size of V.
+int check_pools(const Call& call, const Operands& arrays) {
+  const mx::array& q = *arrays[kQ];
+  const Pool k = pool_in(arrays, kKPool);
+  const Pool v = pool_in(arrays, kVPool);
+  const PoolRules rules = {kOp, call.heads_first, true, *k.rows, q.dtype(), "q"};
+  const int heads =
+      k.rows->ndim() < 3 ? 0 : k.rows->shape(PoolAxes(*k.rows, call.heads_first).head);
+  check_pool(
+      rules, k, {"k_pool", "k_pool's scales", "k_pool's biases"},
+      {heads, q.shape(2), "with the head size of q"});
+  if (heads == 0 || q.shape(1) % heads != 0) {
+    refuse(
+        kOp, "q must have a multiple of the ", heads, " heads that k_pool has with layout ",
+        call.heads_first ? "HND" : "NHD", ", but got shape ", q.shape());
+  }
+  const int size = value_size(k, v, q.shape(2));
+  check_head_size("v_pool", size);
+  check_pool(
+      rules, v, {"v_pool", "v_pool's scales", "v_pool's biases"},
+      {heads, size, "with the slots and heads of k_pool"});
+  return size;
+}
+
+void check_batch(const Operands& arrays) {
+  const mx::array& lengths = *arrays[kKvLens];
+  check_ragged(kOp, "kv_lens", lengths, arrays[kCuSeqlens], arrays[kBlockTable]);
+  if (lengths.shape(0) > kMaxSequences) {
+    refuse(kOp, "kv_lens must have at most 2^15 sequences, but got ", lengths.shape(0));
+  }
+  if (!arrays[kCuSeqlens] && lengths.shape(0) != arrays[kQ]->shape(0)) {
+    refuse(
+        kOp, "Without cu_seqlens, q must have one token for each of the ", lengths.shape(0),
+        " sequences of kv_lens, but got shape ", arrays[kQ]->shape());
+  }
+  if (const mx::array* starts = arrays[kKvStarts]) {
+    check_index_dtype(kOp, "kv_starts", *starts);
+    check_shape(kOp, "kv_starts", *starts, lengths.shape(), "as kv_lens has");
+  }
+  if (!arrays[kBlockTable] && arrays[kKPool]->ndim() == 3) {
+    refuse(kOp, "block_table must list each sequence's slots in a 3-D pool, but got None");
+  }
+}
+
+}  // namespace
+
+mx::Shape check_call(const Call& call, const Operands& arrays) {
+  check_options(call);
+  const mx::array& q = *arrays[kQ];
+  check_floating(kOp, "q", q);
+  check_rank(kOp, "q", q, 3, "[tokens, heads, head size]");
+  check_head_size("q", q.shape(2));
+  if (q.shape(1) > kMaxHeads) {
+    refuse(kOp, "q must have at most ", kMaxHeads, " heads, but got shape ", q.shape());
+  }
+  check_size(kOp, "q", q.shape(), kLog2MaxElements);
+  const int size = check_pools(call, arrays);
+  check_batch(arrays);
+  if (const mx::array* sinks = arrays[kSinks]) {
+    check_weights_dtype(kOp, "sinks", *sinks, "q", q.dtype());
+    check_shape(kOp, "sinks", *sinks, {q.shape(1)}, "a value for each head of q");
+  }
+  return {q.shape(0), q.shape(1), size};
+}
+
+}  // namespace mlx_fused::attention

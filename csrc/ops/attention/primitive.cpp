@@ -1,0 +1,103 @@
+#include "csrc/ops/attention/primitive.h"
+
+#include "csrc/core/forward_only.h"
+#include "csrc/core/planning.h"
+#include "csrc/ops/attention/plan.h"
+
+namespace mlx_fused::attention {
+namespace {
+
+static_assert(kBuffers <= kMaxBindings);
+static_assert(sizeof(Buffers<Float32>) == kBuffers * sizeof(void*));
+
+// Inputs: the call's arrays, in the order of Buffer.
+class PagedAttention : public ForwardOnly<FusedPrimitive> {
+ public:
+  PagedAttention(mx::Stream stream, const Call& call, uint32_t present)
+      : ForwardOnly(stream, kOp, "is for inference"), call_(call), present_(present) {}
+
+  DEFINE_NAME(PagedAttention)
+
+  bool is_equivalent(const mx::Primitive& other) const override {
+    const auto& attention = static_cast<const PagedAttention&>(other);
+    return call_ == attention.call_ && present_ == attention.present_;
+  }
+
+  std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
+    std::vector<mx::Shape> shapes = {check_call(call_, by_buffer(inputs))};
+    if (call_.returns_lse) {
+      shapes.push_back({shapes[0][0], shapes[0][1]});
+    }
+    return shapes;
+  }
+
+ private:
+  Operands by_buffer(const Arrays& inputs) const {
+    Operands arrays = {};
+    const mx::array* next = inputs.data();
+    for (uint32_t i = 0; i < kOut; ++i) {
+      arrays[i] = present_ & 1u << i ? next++ : nullptr;
+    }
+    return arrays;
+  }
+
+  void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override {
+    Operands arrays = by_buffer(inputs);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      backend.allocate(outputs[i], stream());
+      arrays[kOut + i] = &outputs[i];
+    }
+    if (outputs[0].size() == 0) {
+      return;
+    }
+    Plan plan = plan_attention(call_, arrays, backend);
+    std::optional<mx::array> partials;
+    if (plan.slots > 0) {
+      const mx::Shape shape = {
+          int(plan.slots), outputs[0].shape(1), int(plan.args.splitting.pitch)};
+      arrays[kPartials] = &partials.emplace(backend.scratch(shape, mx::float32, stream()));
+    }
+    std::array<Binding, kBuffers> bindings;
+    for (uint32_t i = 0; i < kBuffers; ++i) {
+      bindings[i] = binding(arrays[i], i >= kOut, i >= kKPool && i < kOut);
+    }
+    for (const Pass& pass : plan.passes) {
+      plan.args.share = pass.share;
+      backend.launch(
+          {.kernel = pass.kernel,
+           .type = element_type_of(outputs[0]),
+           .constants = constants_of(plan.options),
+           .args = bytes_of(plan.args),
+           .bindings = bindings,
+           .grid = pass.grid,
+           .work = pass.work},
+          stream());
+    }
+  }
+
+  Call call_;
+  uint32_t present_;  // Bit i is set if the call has Buffer i.
+};
+
+}  // namespace
+
+Arrays paged_attention(const Call& call, const Operands& arrays, mx::Stream stream) {
+  Arrays inputs;
+  inputs.reserve(kOut);
+  uint32_t present = 0;
+  for (uint32_t i = 0; i < kOut; ++i) {
+    if (arrays[i]) {
+      inputs.push_back(*arrays[i]);
+      present |= 1u << i;
+    }
+  }
+  auto primitive = std::make_shared<PagedAttention>(stream, call, present);
+  Arrays outputs;
+  for (mx::Shape& shape : primitive->output_shapes(inputs)) {
+    const mx::Dtype dtype = outputs.empty() ? arrays[kQ]->dtype() : mx::float32;
+    outputs.emplace_back(std::move(shape), dtype, primitive, inputs);
+  }
+  return as_siblings(std::move(outputs));
+}
+
+}  // namespace mlx_fused::attention

@@ -1,0 +1,1 @@
+add_family(blocks SOURCES binding.cpp plan.cpp primitive.cpp)

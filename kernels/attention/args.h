@@ -1,0 +1,146 @@
+// What the host hands to the kernels of paged_attention.
+//
+// The queries of a sequence, times the query heads that share a KV head, are the *columns* of its
+// work. Its keys are taken in *steps*, and a *span* is as many steps as one task takes.
+#pragma once
+
+#include "kernels/paged/args.h"
+
+namespace mlx_fused {
+namespace attention {
+
+enum Buffer : uint32_t {
+  kKvLens,
+  kCuSeqlens,
+  kKvStarts,
+  kBlockTable,
+  kQ,
+  kSinks,
+  kKPool,
+  kKScales,
+  kKBiases,
+  kVPool,
+  kVScales,
+  kVBiases,
+  kOut,
+  kLse,
+  kPartials,
+  kBuffers
+};
+
+struct IndexBuffers {
+  const MF_DEVICE uint8_t* kv_lens;
+  const MF_DEVICE uint8_t* cu_seqlens;
+  const MF_DEVICE uint8_t* kv_starts;
+  const MF_DEVICE uint8_t* block_table;
+};
+
+template <typename T>
+struct Buffers {
+  IndexBuffers indices;
+  const MF_DEVICE typename T::Bits* q;
+  const MF_DEVICE typename T::Bits* sinks;
+  PoolInputs<T> k_pool;
+  PoolInputs<T> v_pool;
+  MF_DEVICE typename T::Bits* out;
+  MF_DEVICE float* lse;
+  MF_DEVICE float* partials;
+};
+
+enum : uint32_t {
+  kStepKeys = 64,
+  kSimdgroups = 4,
+  kAttendThreads = kSimdgroups * kSimdWidth,
+  // A sequence with more queries than this is a prompt. It has columns enough to fill a GPU, so
+  // its keys are not split.
+  kFewQueries = 16,
+  // Up to this many queries of a sequence each get as many spans as a single one does.
+  kQueriesWithAllSpans = 4,
+  // A threadgroup of the merge takes this many features of one head.
+  kMergeFeatures = 4 * kSimdWidth,
+  kPartialBytes = 24,  // What each of its threads has of threadgroup memory.
+};
+
+struct Options {
+  uint32_t k_format;  // A RowFormat.
+  uint32_t v_format;
+  uint32_t capped;
+};
+
+// Which keys each query sees.
+struct Batch {
+  IndexArray kv_lens;
+  IndexArray cu_seqlens;
+  IndexArray kv_starts;
+  Paging paging;
+  int64_t window;
+  uint32_t sequences;
+  uint32_t tokens;
+  uint32_t capacity;  // No key past this many has a block.
+  uint32_t causal;
+};
+
+// How sequences are split, and where the results of their spans wait for the merge. A slot has
+// `pitch` floats for each query head: its sums, and in the last four the Softmax that goes with
+// them.
+struct Splitting {
+  uint32_t fewest_steps;  // In a span, for each query.
+  uint32_t most_spans;
+  uint32_t slots_per_token;  // One of these two is zero.
+  uint32_t slots_per_sequence;
+  uint32_t pitch;
+  uint32_t unused;
+};
+
+// Where the arrays of a Workspace begin in threadgroup memory, in chunks. The weights come first.
+struct Layout {
+  uint32_t exchange;
+  uint32_t seen;
+  uint32_t votes;
+  uint32_t k_notes;
+  uint32_t v_notes;
+  uint32_t queries;
+};
+
+// What differs between the launches of one call.
+struct Share {
+  uint32_t prompts;  // Whether it takes the prompts, or else the other sequences.
+  uint32_t columns;  // The most in one task: a power of two.
+  uint32_t workers;  // For each KV head: in all if it takes prompts, or else for each sequence.
+  uint32_t first_feature;  // Of V.
+  Layout layout;
+};
+
+struct Args {
+  Batch batch;
+  PoolArgs k_pool;
+  PoolArgs v_pool;
+  int64_t q_token;
+  int64_t q_head;
+  int64_t q_feature;
+  Weights sinks;
+  Divisor group;  // The query heads for each KV head.
+  Divisor kv_heads;
+  uint32_t k_size;
+  uint32_t v_size;
+  uint32_t q_is_whole;  // As kWholeRows has it.
+  uint32_t has_lse;
+  float scale;  // Makes q . k a score in units of ln 2, or with a cap the argument of tanh.
+  float cap;    // In units of ln 2.
+  Splitting splitting;
+  Share share;
+};
+static_assert(sizeof(Args) == 504, "host and device must agree");
+
+// clang-format off
+// The shapes of the GPU kernel, as X(the features of V that a lane sums, columns, registers). The
+// registers are what the shape needs of a GPU, in the sense of Backend::max_registers.
+#define MF_SHAPES_FOR_ANY_GPU(X) \
+  X(2, 8, 128) X(2, 32, 128) X(4, 8, 128) X(4, 16, 128) X(8, 8, 128) X(16, 8, 128)
+#define MF_SHAPES(X) \
+  MF_SHAPES_FOR_ANY_GPU(X) X(2, 64, 255) X(4, 64, 255) X(8, 32, 255) X(16, 16, 255)
+#define MF_SHAPE_NAME(features, columns) "attend_" #features "x" #columns
+// clang-format on
+
+}  // namespace attention
+}  // namespace mlx_fused

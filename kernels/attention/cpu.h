@@ -1,0 +1,241 @@
+// paged_attention on the CPU. It takes the same tasks as a GPU does, and widens each row of K and V
+// once for all of a task's columns.
+#pragma once
+
+#include "kernels/attention/cpu_math.h"
+#include "kernels/attention/softmax.h"
+#include "kernels/attention/tasks.h"
+#include "kernels/paged/cpu_read.h"
+
+namespace mlx_fused::attention {
+namespace {
+
+using namespace cpu;
+
+// Few enough rows of V to stay in the nearest cache beside the sums.
+constexpr uint32_t kValuesAtOnce = 16;
+
+constexpr uint32_t blocks_for(uint32_t size) { return (size + kBlock - 1) / kBlock; }
+
+template <typename T>
+void write_sums(Row<T> row, const Block* sums, uint32_t size, float factor) {
+  for_blocks(size, true, [&](uint32_t at, auto count) {
+    row.store(at, count, sums[at / kBlock] * factor);
+  });
+}
+
+template <typename T>
+void write_output(
+    const Buffers<T>& b,
+    const Args& a,
+    Sequence sequence,
+    Column column,
+    Softmax softmax,
+    const Block* sums) {
+  const bool has_sink = a.sinks.type != kNoWeights && sequence.index < a.batch.sequences;
+  uint32_t sink[kBlock] = {};
+  if (has_sink) {
+    widen_weights<T>(sink, b.sinks, a.sinks, column.head * a.sinks.stride, 1);
+  }
+  const Ending ending = finish(softmax, has_sink, Scalar::as_float(sink[0]));
+  const uint32_t row = output_row(a, sequence, column);
+  write_sums(Row<T>(b.out + int64_t(row) * a.v_size, 1), sums, a.v_size, ending.factor);
+  if (a.has_lse) {
+    b.lse[row] = ending.lse;
+  }
+}
+
+MF_FUNC Row<Float32> as_row(const float* data) {
+  return {reinterpret_cast<const uint32_t*>(data), 1};
+}
+
+// Does tasks, one after another, in memory of its own.
+template <typename T>
+class Attender {
+ public:
+  Attender(const Buffers<T>& b, const Args& a, Options options)
+      : b_(b),
+        a_(a),
+        capped_(options.capped),
+        k_blocks_(blocks_for(a.k_size)),
+        v_blocks_(blocks_for(a.v_size)),
+        queries_(a.share.columns * k_blocks_),
+        sums_(a.share.columns * v_blocks_),
+        rows_(larger(2 * k_blocks_, kValuesAtOnce * v_blocks_)),
+        scores_(a.share.columns * kStepKeys),
+        softmax_(a.share.columns) {}
+
+  void run(const Task& task) {
+    const HeadReader<T> keys = {b_.k_pool, a_.k_pool, task.kv_head, a_.k_size};
+    const HeadReader<T> values = {b_.v_pool, a_.v_pool, task.kv_head, a_.v_size};
+    begin(task);
+    Place places[2 * kStepKeys];  // Of this step and the next.
+    find_places(places + kStepKeys, task, task.keys.begin);
+    for (uint32_t key = task.keys.begin; key < task.keys.end; key += kStepKeys) {
+      std::memcpy(places, places + kStepKeys, kStepKeys * sizeof(Place));
+      find_places(places + kStepKeys, task, key + kStepKeys);
+      const uint32_t count = smaller(kStepKeys, task.keys.end - key);
+      multiply_keys(keys, values, places, count);
+      weigh(task, places, key);
+      add_values(keys, values, places, count);
+    }
+    write_results(task);
+  }
+
+ private:
+  void begin(const Task& task) {
+    columns_ = task.columns.end - task.columns.begin;
+    for (uint32_t c = 0; c < columns_; ++c) {
+      const Column column = column_of(a_, task, task.columns.begin + c);
+      const Row<T> row(b_.q + query_offset(a_, task.sequence, column), a_.q_feature);
+      for_blocks(a_.k_size, row.stride == 1, [&](uint32_t at, auto count) {
+        queries_[c * k_blocks_ + at / kBlock] = row.load(at, count);
+      });
+      softmax_[c] = {lowest_peak(), 0.0f};
+    }
+    std::memset(sums_.data(), 0, columns_ * v_blocks_ * sizeof(Block));
+    std::memset(scores_.data(), 0, columns_ * kStepKeys * sizeof(float));
+  }
+
+  void find_places(Place* places, const Task& task, uint32_t first) const {
+    for (uint32_t k = 0; k < kStepKeys; ++k) {
+      places[k] = place_of_key(b_.indices, a_, task, first + k);
+    }
+  }
+
+  void multiply_keys(
+      const HeadReader<T>& keys, const HeadReader<T>& values, const Place* places, uint32_t count) {
+    for (uint32_t k = 0; k < count; k += 2) {
+      for (uint32_t i = 0; i < 2; ++i) {
+        values.prefetch_row(places[k + i]);
+        keys.read_row(&rows_[i * k_blocks_], places[k + i]);
+      }
+      for_column_groups(columns_, [&](uint32_t c, auto group) {
+        dot_with_two<decltype(group)::value>(
+            &scores_[c * kStepKeys + k], kStepKeys, &queries_[c * k_blocks_], rows_.data(),
+            k_blocks_);
+      });
+    }
+  }
+
+  // Turns the products of the step at `first_key` into weights.
+  void weigh(const Task& task, const Place* places, uint32_t first_key) {
+    constexpr uint32_t kVectors = kStepKeys / kLanes;
+    uint32_t keys[kStepKeys];
+    for (uint32_t k = 0; k < kStepKeys; ++k) {
+      keys[k] = places[k].block == kNowhere ? kNowhere : first_key + k;
+    }
+    for (uint32_t c = 0; c < columns_; ++c) {
+      const uint32_t query = divide(task.columns.begin + c, a_.group);
+      const Range seen = seen_by(a_.batch, task.sequence, query);
+      float* own = &scores_[c * kStepKeys];
+      Floats scores[kVectors];
+      Floats highest = Vector::splat(lowest_peak());
+      for (uint32_t i = 0; i < kVectors; ++i) {
+        const Words key = read<Words>(keys + i * kLanes);
+        const Floats scaled = read<Floats>(own + i * kLanes) * a_.scale;
+        const Floats score = capped_ ? cpu::tanh(scaled) * a_.cap : scaled;
+        scores[i] = (key >= seen.begin) & (key < seen.end) ? score : Vector::splat(hidden_score());
+        highest = Vector::max(scores[i], highest);
+      }
+      const Softmax step = {
+          reduce(highest, [](Floats x, Floats y) { return Vector::max(x, y); }), 0};
+      if (step.peak > softmax_[c].peak) {
+        const float fade = merge(softmax_[c], step).own;
+        for (uint32_t i = c * v_blocks_; i < (c + 1) * v_blocks_; ++i) {
+          sums_[i] = sums_[i] * fade;
+        }
+      }
+      Floats total = {};
+      for (uint32_t i = 0; i < kVectors; ++i) {
+        const Floats weights = power_of_two(scores[i] - softmax_[c].peak);
+        write(own + i * kLanes, weights);
+        total += weights;
+      }
+      softmax_[c].total += sum_of(total);
+    }
+  }
+
+  void add_values(
+      const HeadReader<T>& keys, const HeadReader<T>& values, const Place* places, uint32_t count) {
+    for (uint32_t first = 0; first < count; first += kValuesAtOnce) {
+      for (uint32_t k = 0; k < kValuesAtOnce; ++k) {
+        keys.prefetch_row(places[kStepKeys + first + k]);
+        values.read_row(&rows_[k * v_blocks_], places[first + k]);
+      }
+      for_column_groups(columns_, [&](uint32_t c, auto group) {
+        add_weighted<decltype(group)::value, kValuesAtOnce>(
+            &sums_[c * v_blocks_], &scores_[c * kStepKeys + first], kStepKeys, rows_.data(),
+            v_blocks_);
+      });
+    }
+  }
+
+  void write_results(const Task& task) const {
+    for (uint32_t c = 0; c < columns_; ++c) {
+      const Column column = column_of(a_, task, task.columns.begin + c);
+      if (task.spans == 1) {
+        write_output(b_, a_, task.sequence, column, softmax_[c], &sums_[c * v_blocks_]);
+      } else {
+        float* to = b_.partials + partial_offset(a_, task, column);
+        write_sums(as_row(to), &sums_[c * v_blocks_], a_.v_size, 1.0f);
+        write(to + a_.splitting.pitch - 4, softmax_[c]);
+      }
+    }
+  }
+
+  const Buffers<T>& b_;
+  const Args& a_;
+  const bool capped_;
+  const uint32_t k_blocks_;
+  const uint32_t v_blocks_;
+  uint32_t columns_ = 0;
+  Scratch<Block> queries_;
+  Scratch<Block> sums_;
+  Scratch<Block> rows_;
+  Scratch<float> scores_;  // For each column, a step's products and then its weights.
+  Scratch<Softmax> softmax_;
+};
+
+// A unit is a worker. Those of one sequence are neighbours.
+template <typename T>
+void attend(const Buffers<T>& b, const Args& a, Options options, uint32_t begin, uint32_t end) {
+  Attender<T> attender(b, a, options);
+  const uint32_t workers = a.share.workers * a.kv_heads.value;
+  for (uint32_t unit = begin; unit < end; ++unit) {
+    Worker worker = find_worker(b.indices, a, unit % workers, unit / workers);
+    for (Task task; next_task(task, worker, b.indices, a);) {
+      attender.run(task);
+    }
+  }
+}
+
+// A unit is a query head of a sequence.
+template <typename T>
+void merge_spans(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
+  const uint32_t heads = a.kv_heads.value * a.group.value;
+  const Scratch<Block> sums(blocks_for(a.v_size));
+  for (uint32_t unit = begin; unit < end; ++unit) {
+    const Sequence sequence = read_sequence(b.indices, a.batch, unit / heads + 1);
+    const uint32_t spans = spans_of(a, sequence).count;
+    uint32_t slot = first_slot_of(a.splitting, sequence);
+    for (Column column = {0, unit % heads}; spans > 1 && column.query < sequence.queries;
+         ++column.query) {
+      Softmax softmax = {lowest_peak(), 0.0f};
+      std::memset(sums.data(), 0, blocks_for(a.v_size) * sizeof(Block));
+      for (uint32_t span = 0; span < spans; ++span, ++slot) {
+        const float* from = b.partials + partial_offset(a, slot, column.head);
+        const Fades fades = merge(softmax, read<Softmax>(from + a.splitting.pitch - 4));
+        for_blocks(a.v_size, true, [&](uint32_t at, auto count) {
+          const Block own = sums[at / kBlock] * fades.own;
+          const Block other = as_row(from).load(at, count) * fades.other;
+          sums[at / kBlock] = {own.even + other.even, own.odd + other.odd};
+        });
+      }
+      write_output(b, a, sequence, column, softmax, sums.data());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mlx_fused::attention

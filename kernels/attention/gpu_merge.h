@@ -1,0 +1,94 @@
+// Merges the spans of the sequences that were split, on Metal and CUDA.
+#pragma once
+
+#include "kernels/attention/gpu.h"
+
+namespace mlx_fused {
+namespace attention {
+
+enum : uint32_t { kMergers = kMaxThreads / kSimdWidth, kSpansInFlight = 8 };
+
+// Four of a head's sums, over some of its spans.
+struct Partial {
+  Softmax softmax;
+  float sums[4];
+};
+static_assert(sizeof(Partial) == kPartialBytes, "host and device must agree");
+
+MF_FUNC void add_partial(MF_THREAD Partial& all, Partial one) {
+  const Fades fades = merge(all.softmax, one.softmax);
+  MF_UNROLL
+  for (uint32_t i = 0; i < 4; ++i) {
+    all.sums[i] = Scalar::fma(all.sums[i], fades.own, one.sums[i] * fades.other);
+  }
+}
+
+// Spans `first`, `first + kMergers` and so on, of a head whose first span is in `slot`.
+MF_FUNC Partial add_spans(
+    const MF_DEVICE float* partials,
+    const MF_CONSTANT Args& a,
+    uint32_t slot,
+    uint32_t head,
+    uint32_t feature,
+    Range spans) {
+  const Partial nothing = {{lowest_peak(), 0.0f}, {}};
+  Partial all = nothing;
+  for (uint32_t first = spans.begin; first < spans.end; first += kSpansInFlight * kMergers) {
+    Partial some[kSpansInFlight];
+    MF_UNROLL
+    for (uint32_t s = 0; s < kSpansInFlight; ++s) {
+      some[s] = nothing;
+      if (first + s * kMergers < spans.end) {
+        const MF_DEVICE float* from =
+            partials + partial_offset(a, slot + first + s * kMergers, head);
+        const Run<Float32, 4> sums =
+            read_whole<Float32, 4>((const MF_DEVICE uint32_t*)from + feature);
+        const Partial one = {
+            {from[a.splitting.pitch - 4], from[a.splitting.pitch - 3]},
+            {element(sums, 0), element(sums, 1), element(sums, 2), element(sums, 3)}};
+        some[s] = one;
+      }
+    }
+    MF_UNROLL
+    for (uint32_t s = 0; s < kSpansInFlight; ++s) {
+      add_partial(all, some[s]);
+    }
+  }
+  return all;
+}
+
+// A threadgroup takes kMergeFeatures features of one query head of one sequence. Its SIMD groups
+// share out the spans, and the first of them adds up what they have found.
+template <typename T>
+MF_FUNC void merge_thread(
+    const MF_THREAD Buffers<T>& b,
+    const MF_CONSTANT Args& a,
+    uint3 group,
+    uint32_t tid,
+    MF_SHARED Partial* found) {
+  const Sequence sequence = read_sequence(b.indices, a.batch, group.y + 1);
+  const Range spans = {tid / kSimdWidth, spans_of(a, sequence).count};
+  const uint32_t heads = a.kv_heads.value * a.group.value;
+  const uint32_t feature = group.z * kMergeFeatures + tid % kSimdWidth * 4;
+  const uint32_t queries = spans.end > 1 ? sequence.queries : 0;
+  for (Column column = {group.x / heads, group.x % heads}; column.query < queries;
+       column.query += a.share.workers) {
+    if (feature < a.v_size) {
+      const uint32_t slot = first_slot_of(a.splitting, sequence) + column.query * spans.end;
+      found[tid] = add_spans(b.partials, a, slot, column.head, feature, spans);
+    }
+    synchronize_threadgroup();
+    if (feature < a.v_size && tid < kSimdWidth) {
+      Partial all = found[tid];
+      MF_UNROLL
+      for (uint32_t other = 1; other < kMergers; ++other) {
+        add_partial(all, found[other * kSimdWidth + tid]);
+      }
+      write_output<T, 4>(b, a, sequence, column, all.softmax, feature, all.sums);
+    }
+    synchronize_threadgroup();
+  }
+}
+
+}  // namespace attention
+}  // namespace mlx_fused

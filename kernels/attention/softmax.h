@@ -1,0 +1,54 @@
+// A softmax that is taken a few scores at a time, for every back end. Scores are in units of ln 2.
+// Nothing here computes with an infinity, which a shader's compiler may assume never happens.
+#pragma once
+
+#include "kernels/common/portable.h"
+
+namespace mlx_fused {
+namespace attention {
+
+// The weight of a score is 2^(score - peak), and `total` is the sum of the weights so far.
+struct Softmax {
+  float peak;
+  float total;
+};
+
+// The peak before any score. A hidden key's score is so far below it that its weight is zero.
+MF_FUNC float lowest_peak() { return -1e38f; }
+MF_FUNC float hidden_score() { return -2e38f; }
+
+// Makes `softmax` that of its own scores and of `other`'s. Sums that go with the two have to be
+// multiplied by these factors.
+struct Fades {
+  float own;
+  float other;
+};
+
+MF_FUNC Fades merge(MF_THREAD Softmax& softmax, Softmax other) {
+  const float peak = Scalar::max(softmax.peak, other.peak);
+  const Fades fades = {Scalar::exp2(softmax.peak - peak), Scalar::exp2(other.peak - peak)};
+  softmax.peak = peak;
+  softmax.total = Scalar::fma(softmax.total, fades.own, other.total * fades.other);
+  return fades;
+}
+
+// What a head's sums are multiplied by to give its output, and its lse.
+struct Ending {
+  float factor;
+  float lse;
+};
+
+MF_FUNC Ending finish(Softmax softmax, bool has_sink, float sink) {
+  if (softmax.total == 0.0f) {
+    const Ending nothing = {0.0f, has_sink ? sink : Scalar::as_float(0xff800000u)};
+    return nothing;
+  }
+  const Softmax alone = {sink * 1.44269504f, 1.0f};
+  const float fade = has_sink ? merge(softmax, alone).own : 1.0f;
+  const Ending ending = {
+      fade / softmax.total, (softmax.peak + Scalar::log2(softmax.total)) * 0.693147182f};
+  return ending;
+}
+
+}  // namespace attention
+}  // namespace mlx_fused

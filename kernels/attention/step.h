@@ -1,0 +1,277 @@
+// One step of attention on Metal and CUDA: kStepKeys keys against a task's columns.
+//
+// It computes the transposes, S' = K Q' and O' = V' P', so that the few queries of a decoding step
+// are the columns. For S' each SIMD group takes a quarter of the keys, and for O' a quarter of the
+// features. So each element of K and V goes from its pool to the registers of one lane, and only Q
+// and the weights P pass through threadgroup memory.
+#pragma once
+
+#include "kernels/attention/softmax.h"
+#include "kernels/attention/tasks.h"
+#include "kernels/common/gpu/tile.h"
+#include "kernels/paged/gpu_read.h"
+
+namespace mlx_fused {
+namespace attention {
+
+// The sizes that follow from a kernel's shape.
+template <typename Element, uint32_t kFeaturesPerLane, uint32_t kColumnCount>
+struct Shape {
+  typedef Element T;
+  enum : uint32_t {
+    kFeatures = kFeaturesPerLane,
+    kColumns = kColumnCount,
+    kTiles = kColumns / 8,
+    kRunLength = kFeatures < 8 ? kFeatures : 8,  // Of V.
+    // As many runs as fill 32 registers, of each of a lane's two keys, and of V.
+    kKeyRuns = T::kWidth / 2,
+    kValueRuns = kRunLength < T::kWidth ? 16 : 8,
+  };
+};
+
+// A thread's place in its threadgroup.
+struct Lane {
+  uint32_t tid;
+  uint32_t simdgroup;
+  Spot spot;
+};
+
+// The threadgroup's memory.
+template <typename T>
+struct Workspace {
+  MF_SHARED uint4* weights;   // Two operands, each for 32 keys.
+  MF_SHARED float* exchange;  // For each column, a float from each SIMD group.
+  MF_SHARED Range* seen;      // The keys that each column sees.
+  MF_SHARED uint32_t* votes;  // From each SIMD group.
+  MF_SHARED uint4* queries;   // An operand for every 32 features.
+  RowReader<T, kStepKeys> keys;
+  RowReader<T, kStepKeys> values;
+};
+
+// What a lane keeps from step to step, for its two columns of each tile. All lanes of a column have
+// the same peak, and each has the total of its own keys.
+template <typename S>
+struct State {
+  Pair peak[S::kTiles];
+  Pair total[S::kTiles];
+  Pair sums[S::kFeatures][S::kTiles];
+};
+
+// For a lane's two keys.
+template <typename S>
+struct Scores {
+  Pair of[2][S::kTiles];
+};
+
+MF_FUNC uint32_t first_key_of(Lane lane) { return 16 * lane.simdgroup + 2 * lane.spot.row; }
+
+MF_FUNC uint32_t column_in_task(Lane lane, uint32_t tile, uint32_t e) {
+  return 8 * tile + 2 * lane.spot.part + e;
+}
+
+// The first feature of V in one of a lane's runs.
+template <typename S>
+MF_FUNC uint32_t feature_of(const MF_CONSTANT Args& a, Lane lane, uint32_t run) {
+  return a.share.first_feature + 8 * S::kFeatures * lane.simdgroup +
+      (8 * run + lane.spot.row) * S::kRunLength;
+}
+
+// Operand `index` of several that lie in a row.
+template <typename S>
+MF_FUNC Operand operand_at(MF_SHARED uint4* memory, const MF_CONSTANT Args& a, uint32_t index) {
+  const Operand first = {memory, S::kTiles > 1 ? uint32_t(S::kColumns) : a.share.columns};
+  return columns_from<typename S::T>(first, index * first.columns);
+}
+
+template <typename S>
+MF_FUNC Scores<S> multiply_keys(Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
+  typedef typename S::T T;
+  Scores<S> scores = {};
+  MF_NO_UNROLL
+  for (uint32_t first = 0; first < a.k_size; first += 32 * S::kKeyRuns) {
+    Run<T, 8> runs[2 * S::kKeyRuns];
+    read_rows<T, 8, 2, S::kKeyRuns>(
+        runs, w.keys, a.k_pool, first_key_of(lane), first + 8 * lane.spot.part);
+    MF_UNROLL
+    for (uint32_t r = 0; r < S::kKeyRuns; ++r) {
+      if (first + 32 * r < a.k_size) {
+        const Operand queries = operand_at<S>(w.queries, a, first / 32 + r);
+        MF_UNROLL
+        for (uint32_t t = 0; t < S::kTiles; ++t) {
+          multiply_add<T>(
+              scores.of[0][t], scores.of[1][t], runs[r], runs[S::kKeyRuns + r],
+              columns_from<T>(queries, 8 * t), lane.spot);
+        }
+      }
+    }
+  }
+  return scores;
+}
+
+// Scales and caps the products, and hides the keys that have no row.
+template <typename S>
+MF_FUNC void scale_scores(
+    MF_THREAD Scores<S>& scores,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    Options options,
+    Lane lane) {
+  MF_UNROLL
+  for (uint32_t k = 0; k < 2; ++k) {
+    const bool present = is_row(w.keys.notes[first_key_of(lane) + k]);
+    if (options.capped) {
+      MF_UNROLL
+      for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+        MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
+        score = Scalar::tanh(score * a.scale);
+      }
+    }
+    MF_UNROLL
+    for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+      MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
+      score = present ? score * (options.capped ? a.cap : a.scale) : hidden_score();
+    }
+  }
+}
+
+// Hides each key of the step at `first_key` from the columns that do not see it.
+template <typename S>
+MF_FUNC void hide_unseen(
+    MF_THREAD Scores<S>& scores, Workspace<typename S::T> w, Lane lane, uint32_t first_key) {
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    const Range seen = w.seen[column_in_task(lane, i / 2, i % 2)];
+    MF_UNROLL
+    for (uint32_t k = 0; k < 2; ++k) {
+      const uint32_t key = first_key + first_key_of(lane) + k;
+      MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
+      score = key >= seen.begin && key < seen.end ? score : hidden_score();
+    }
+  }
+}
+
+// A peak is raised only when a score would get a weight above 2^6. That is rare, so most steps need
+// neither a maximum over the threadgroup nor a fading of the sums.
+MF_FUNC bool passes(float score, float peak) { return score - peak > 6.0f; }
+
+// Whether any column's peak has to be raised. It has a barrier.
+template <typename S>
+MF_FUNC bool vote_on_peaks(
+    const MF_THREAD State<S>& state,
+    const MF_THREAD Scores<S>& scores,
+    Workspace<typename S::T> w,
+    Lane lane) {
+  bool passed = false;
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    const float score = Scalar::max(scores.of[0][i / 2].at[i % 2], scores.of[1][i / 2].at[i % 2]);
+    passed = passes(score, state.peak[i / 2].at[i % 2]) || passed;
+  }
+  passed = any_in_simdgroup(passed);
+  if (lane.tid % kSimdWidth == 0) {
+    w.votes[lane.simdgroup] = passed;
+  }
+  synchronize_threadgroup();
+  return (w.votes[0] | w.votes[1] | w.votes[2] | w.votes[3]) != 0;
+}
+
+// The floats that the SIMD groups have for one of a lane's columns.
+template <typename T>
+MF_FUNC MF_SHARED float* exchange_for(Workspace<T> w, Lane lane, uint32_t i) {
+  return w.exchange + kSimdgroups * column_in_task(lane, i / 2, i % 2);
+}
+
+// Every thread has to call it.
+template <typename S>
+MF_FUNC void raise_peaks(
+    MF_THREAD State<S>& state,
+    const MF_THREAD Scores<S>& scores,
+    Workspace<typename S::T> w,
+    Lane lane) {
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    const float highest =
+        max_over_rows(Scalar::max(scores.of[0][i / 2].at[i % 2], scores.of[1][i / 2].at[i % 2]));
+    if (lane.spot.row == 0) {
+      exchange_for(w, lane, i)[lane.simdgroup] = highest;
+    }
+  }
+  synchronize_threadgroup();
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    const MF_SHARED float* all = exchange_for(w, lane, i);
+    const float highest = Scalar::max(Scalar::max(all[0], all[1]), Scalar::max(all[2], all[3]));
+    MF_THREAD float& peak = state.peak[i / 2].at[i % 2];
+    const bool raised = passes(highest, peak);
+    const float fade = raised ? Scalar::exp2(peak - highest) : 1.0f;
+    peak = raised ? highest : peak;
+    state.total[i / 2].at[i % 2] *= fade;
+    MF_UNROLL
+    for (uint32_t f = 0; f < S::kFeatures; ++f) {
+      state.sums[f][i / 2].at[i % 2] *= fade;
+    }
+  }
+}
+
+// The 16 keys of SIMD group g become run g of the two operands.
+template <typename S>
+MF_FUNC void share_weights(
+    MF_THREAD State<S>& state,
+    const MF_THREAD Scores<S>& scores,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    Lane lane) {
+  typedef typename S::T T;
+  const Operand operand = operand_at<S>(w.weights, a, lane.spot.row / 4);
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    const float peak = state.peak[i / 2].at[i % 2];
+    const float weights[2] = {
+        Scalar::exp2(scores.of[0][i / 2].at[i % 2] - peak),
+        Scalar::exp2(scores.of[1][i / 2].at[i % 2] - peak)};
+    state.total[i / 2].at[i % 2] += weights[0] + weights[1];
+    const Run<T, 2> run = run_of<T, 2>(weights);
+    const uint32_t column = column_in_task(lane, 0, i % 2);
+    MF_SHARED uint32_t* to =
+        (MF_SHARED uint32_t*)run_in<T>(columns_from<T>(operand, i / 2 * 8), column, lane.simdgroup);
+    MF_UNROLL
+    for (uint32_t word = 0; word < Run<T, 2>::kWords; ++word) {
+      if (column < operand.columns) {
+        to[lane.spot.row % 4 * Run<T, 2>::kWords + word] = run.words[word];
+      }
+    }
+  }
+}
+
+// A lane reads its features of 16 keys, and turns them into runs of eight keys.
+template <typename S>
+MF_FUNC void add_values(
+    MF_THREAD State<S>& state, Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
+  typedef typename S::T T;
+  MF_UNROLL
+  for (uint32_t r = 0; r < S::kFeatures / S::kRunLength; ++r) {
+    MF_UNROLL
+    for (uint32_t first = 0; first < 16; first += S::kValueRuns) {
+      Run<T, S::kRunLength> runs[S::kValueRuns];
+      read_rows<T, S::kRunLength, S::kValueRuns, 1>(
+          runs, w.values, a.v_pool, 16 * lane.spot.part + first, feature_of<S>(a, lane, r));
+      MF_UNROLL
+      for (uint32_t key = 0; key < S::kValueRuns; key += 8) {
+        const Operand weights = operand_at<S>(w.weights, a, (first + key) / 8);
+        MF_UNROLL
+        for (uint32_t t = 0; t < S::kTiles; ++t) {
+          MF_UNROLL
+          for (uint32_t i = 0; i < S::kRunLength; i += 2) {
+            const uint32_t f = r * S::kRunLength + i;
+            multiply_add<T>(
+                state.sums[f][t], state.sums[f + 1][t], across(runs + key, i),
+                across(runs + key, i + 1), columns_from<T>(weights, 8 * t), lane.spot);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace attention
+}  // namespace mlx_fused

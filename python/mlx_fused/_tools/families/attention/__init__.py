@@ -1,0 +1,1 @@
+"""The checks and benchmarks of paged_attention."""
