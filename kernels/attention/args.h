@@ -48,22 +48,33 @@ struct Buffers {
 };
 
 enum : uint32_t {
-  kStepKeys = 64,
+  kStepKeys = kNotedRows,
   kSimdgroups = 4,
   kAttendThreads = kSimdgroups * kSimdWidth,
   // A sequence with more queries than this is a prompt. It has columns enough to fill a GPU, so
   // its keys are not split.
   kFewQueries = 16,
+  // Short spans end a lone sequence sooner, and long ones waste less of a large batch's time on
+  // starting. So spans grow from kFewestSteps to kUsualSteps while there are kUsualSpans of them,
+  // and then in number, up to Splitting::most_spans.
+  kFewestSteps = 2,
+  kUsualSteps = 8,
+  kUsualSpans = 8,
   // Up to this many queries of a sequence each get as many spans as a single one does.
   kQueriesWithAllSpans = 4,
   // A threadgroup of the merge takes this many features of one head.
   kMergeFeatures = 4 * kSimdWidth,
+  kMergers = kMaxThreads / kSimdWidth,  // Its SIMD groups, at most.
+  kSpansAtOnce = 8,
   kPartialBytes = 24,  // What each of its threads has of threadgroup memory.
 };
 
 struct Options {
-  uint32_t k_format;  // A RowFormat.
-  uint32_t v_format;
+  uint32_t k_bits;
+  uint32_t v_bits;
+  // Whole rows are contiguous and aligned to a chunk, and have a multiple of eight features.
+  uint32_t k_is_whole;
+  uint32_t v_is_whole;
   uint32_t capped;
 };
 
@@ -84,12 +95,10 @@ struct Batch {
 // `pitch` floats for each query head: its sums, and in the last four the Softmax that goes with
 // them.
 struct Splitting {
-  uint32_t fewest_steps;  // In a span, for each query.
   uint32_t most_spans;
   uint32_t slots_per_token;  // One of these two is zero.
   uint32_t slots_per_sequence;
   uint32_t pitch;
-  uint32_t unused;
 };
 
 // Where the arrays of a Workspace begin in threadgroup memory, in chunks. The weights come first.
@@ -98,8 +107,10 @@ struct Layout {
   uint32_t seen;
   uint32_t votes;
   uint32_t k_notes;
-  uint32_t v_notes;
+  uint32_t v_notes;  // Two sets, for even and odd steps.
   uint32_t queries;
+  uint32_t operands;  // How many of them the queries are.
+  uint32_t unused;
 };
 
 // What differs between the launches of one call.
@@ -123,7 +134,7 @@ struct Args {
   Divisor kv_heads;
   uint32_t k_size;
   uint32_t v_size;
-  uint32_t q_is_whole;  // As kWholeRows has it.
+  uint32_t q_is_whole;
   uint32_t has_lse;
   float scale;  // Makes q . k a score in units of ln 2, or with a cap the argument of tanh.
   float cap;    // In units of ln 2.

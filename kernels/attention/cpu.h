@@ -99,7 +99,7 @@ class Attender {
 
   void find_places(Place* places, const Task& task, uint32_t first) const {
     for (uint32_t k = 0; k < kStepKeys; ++k) {
-      places[k] = place_of_key(b_.indices, a_, task, first + k);
+      places[k] = place_of(a_.batch.paging, look_up_key(b_.indices, a_, task, first + k));
     }
   }
 

@@ -20,8 +20,10 @@ MF_FUNC Workspace<T> find_workspace(
       (MF_SHARED Range*)(memory + at.seen),
       (MF_SHARED uint32_t*)(memory + at.votes),
       memory + at.queries,
-      {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_notes), options.k_format, a.k_size, kv_head},
-      {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_notes), options.v_format, a.v_size, kv_head}};
+      {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_notes), options.k_bits, options.k_is_whole != 0,
+       a.k_size, kv_head},
+      {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_notes), options.v_bits, options.v_is_whole != 0,
+       a.v_size, kv_head}};
   return w;
 }
 
@@ -45,11 +47,15 @@ MF_FUNC void share_queries(
     w.seen[index].end = present ? seen.end : 0;
   }
   q += query_offset(a, task.sequence, column);
-  const uint32_t runs = index < a.share.columns ? 4 * divide_up(a.k_size, 32) : 0;
-  for (uint32_t run = tid % lanes; run < runs; run += lanes) {
+  const uint32_t together = AlongRow<T>::kRuns;
+  const uint32_t operands = index < a.share.columns ? a.share.layout.operands : 0;
+  for (uint32_t i = tid % lanes; i < 4 * operands; i += lanes) {
+    const uint32_t operand = i / 4;
+    const uint32_t run = operand / together * 4 * together +
+        run_along<T>(w.keys.bits != 0, i % 4, operand % together);
     const uint32_t count = present ? a.k_size - smaller(8 * run, a.k_size) : 0;
     const MF_DEVICE typename T::Bits* from = q + 8 * run * a.q_feature;
-    MF_SHARED uint4* to = run_in<T>(operand_at<S>(w.queries, a, run / 4), index, run % 4);
+    MF_SHARED uint4* to = run_in<T>(operand_at<S>(w.queries, a, operand), index, i % 4);
     if (a.q_is_whole && count > 0) {
       write_chunks(to, read_whole<T, 8>(from));
     } else {
@@ -58,28 +64,28 @@ MF_FUNC void share_queries(
   }
 }
 
+// The same, with the notes on V of step `step`.
+template <typename T>
+MF_FUNC Workspace<T> for_step(Workspace<T> w, uint32_t step) {
+  w.values.notes += step % 2 * (w.values.bits ? 3 : 1) * kStepKeys;
+  return w;
+}
+
 // Half of the threads look after a row of K each, and the others after a row of V.
 template <typename T>
-MF_FUNC void note_rows(
-    Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, Place for_keys, Place for_values) {
+MF_FUNC void note_rows(Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, Lookup lookup) {
+  const Place place = place_of(a.batch.paging, lookup);
   if (tid < kStepKeys) {
-    note_row(w.keys, a.k_pool, tid, for_keys);
+    note_row(w.keys, a.k_pool, tid, place);
   } else {
-    note_row(w.values, a.v_pool, tid - kStepKeys, for_values);
+    note_row(w.values, a.v_pool, note_for_across(tid - kStepKeys), place);
   }
 }
 
-template <typename T>
-MF_FUNC void prefetch_rows(Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, Place place) {
-  if (tid < kStepKeys) {
-    prefetch_row(w.keys, a.k_pool, place);
-  } else {
-    prefetch_row(w.values, a.v_pool, place);
-  }
-}
-
-// Takes all steps of a task. Whatever is written to threadgroup memory between a step's two
-// barriers is read before the first of the next step, and not again.
+// Takes all steps of a task. The table is read a step ahead, and V as soon as there are registers
+// for it.
+//
+// Between a step's two barriers, threads write its weights and the notes for the next step.
 template <typename S>
 MF_FUNC void take_steps(
     MF_THREAD State<S>& state,
@@ -89,17 +95,26 @@ MF_FUNC void take_steps(
     Options options,
     const MF_THREAD Task& task,
     Lane lane) {
-  Place place = place_of_key(b.indices, a, task, task.keys.begin + lane.tid % kStepKeys);
+  const uint32_t own = lane.tid % kStepKeys;
+  const Lookup first = look_up_key(b.indices, a, task, task.keys.begin + own);
+  Lookup next = look_up_key(b.indices, a, task, task.keys.begin + kStepKeys + own);
   share_queries<S>(w, b.q, a, task, lane.tid);
-  prefetch_rows(w, a, lane.tid, place);
-  note_rows(w, a, lane.tid, place, place);
+  note_rows(w, a, lane.tid, first);
   synchronize_threadgroup();
   const Range seen_by_all = {
       w.seen[task.columns.end - task.columns.begin - 1].begin, w.seen[0].end};
 
-  for (uint32_t key = task.keys.begin; key < task.keys.end; key += kStepKeys) {
-    const Place next = place_of_key(b.indices, a, task, key + kStepKeys + lane.tid % kStepKeys);
-    Scores<S> scores = multiply_keys<S>(w, a, lane);
+  for (uint32_t step = 0, key = task.keys.begin; key < task.keys.end; ++step, key += kStepKeys) {
+    Keys<S> keys = {};
+    ValuePieces<S> values = {};
+    fetch_keys<S>(keys, w, a, lane, 0);
+    if (S::kHasRoomForBoth) {
+      fetch_values<S>(values, for_step(w, step), a, lane, 0);
+    }
+    Scores<S> scores = multiply_keys<S>(keys, w, a, lane);
+    if (!S::kHasRoomForBoth) {
+      fetch_values<S>(values, for_step(w, step), a, lane, 0);
+    }
     scale_scores<S>(scores, w, a, options, lane);
     if (key < seen_by_all.begin || key + kStepKeys > seen_by_all.end) {
       hide_unseen<S>(scores, w, lane, key);
@@ -108,11 +123,10 @@ MF_FUNC void take_steps(
       raise_peaks<S>(state, scores, w, lane);
     }
     share_weights<S>(state, scores, w, a, lane);
-    prefetch_rows(w, a, lane.tid, next);
-    note_rows(w, a, lane.tid, next, place);
-    place = next;
+    note_rows(for_step(w, step + 1), a, lane.tid, next);
+    next = look_up_key(b.indices, a, task, key + 2 * kStepKeys + own);
     synchronize_threadgroup();
-    add_values<S>(state, w, a, lane);
+    add_values<S>(state, values, for_step(w, step), a, lane);
   }
 }
 
@@ -211,7 +225,7 @@ MF_FUNC void attend_thread(
     MF_SHARED uint4* memory) {
   const Lane lane = {tid, tid / kSimdWidth, spot_of(tid % kSimdWidth)};
   Worker worker = find_worker(b.indices, a, group.x, group.y);
-  const Workspace<typename S::T> w = find_workspace(memory, b, a, options, worker.kv_head);
+  Workspace<typename S::T> w = find_workspace(memory, b, a, options, worker.kv_head);
   for (Task task; next_task(task, worker, b.indices, a);) {
     State<S> state = {};
     MF_UNROLL

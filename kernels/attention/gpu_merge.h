@@ -6,8 +6,6 @@
 namespace mlx_fused {
 namespace attention {
 
-enum : uint32_t { kMergers = kMaxThreads / kSimdWidth, kSpansInFlight = 8 };
-
 // Four of a head's sums, over some of its spans.
 struct Partial {
   Softmax softmax;
@@ -23,7 +21,8 @@ MF_FUNC void add_partial(MF_THREAD Partial& all, Partial one) {
   }
 }
 
-// Spans `first`, `first + kMergers` and so on, of a head whose first span is in `slot`.
+// The spans of one SIMD group, of a head whose first span is in `slot`: kSpansAtOnce of them from
+// `spans.begin` on, and again after those of all mergers.
 MF_FUNC Partial add_spans(
     const MF_DEVICE float* partials,
     const MF_CONSTANT Args& a,
@@ -31,27 +30,29 @@ MF_FUNC Partial add_spans(
     uint32_t head,
     uint32_t feature,
     Range spans) {
-  const Partial nothing = {{lowest_peak(), 0.0f}, {}};
-  Partial all = nothing;
-  for (uint32_t first = spans.begin; first < spans.end; first += kSpansInFlight * kMergers) {
-    Partial some[kSpansInFlight];
+  const int64_t stride = partial_offset(a, 1, 0);
+  Partial all = {{lowest_peak(), 0.0f}, {}};
+  for (uint32_t first = spans.begin; first < spans.end; first += kSpansAtOnce * kMergers) {
+    const MF_DEVICE float* from = partials + partial_offset(a, slot + first, head);
+    Partial some[kSpansAtOnce];
     MF_UNROLL
-    for (uint32_t s = 0; s < kSpansInFlight; ++s) {
-      some[s] = nothing;
-      if (first + s * kMergers < spans.end) {
-        const MF_DEVICE float* from =
-            partials + partial_offset(a, slot + first + s * kMergers, head);
-        const Run<Float32, 4> sums =
-            read_whole<Float32, 4>((const MF_DEVICE uint32_t*)from + feature);
-        const Partial one = {
-            {from[a.splitting.pitch - 4], from[a.splitting.pitch - 3]},
-            {element(sums, 0), element(sums, 1), element(sums, 2), element(sums, 3)}};
-        some[s] = one;
-      }
+    for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
+      const Run<Float32, 4> sums =
+          read_whole<Float32, 4>((const MF_DEVICE uint32_t*)from + feature);
+      const Run<Float32, 2> softmax =
+          read_whole<Float32, 2>((const MF_DEVICE uint32_t*)from + a.splitting.pitch - 4);
+      const Partial one = {
+          {element(softmax, 0), element(softmax, 1)},
+          {element(sums, 0), element(sums, 1), element(sums, 2), element(sums, 3)}};
+      some[s] = one;
+      // Past the last span, load it again: that costs less than a branch between the loads.
+      from += first + s + 1 < spans.end ? stride : 0;
     }
     MF_UNROLL
-    for (uint32_t s = 0; s < kSpansInFlight; ++s) {
-      add_partial(all, some[s]);
+    for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
+      if (first + s < spans.end) {
+        add_partial(all, some[s]);
+      }
     }
   }
   return all;
@@ -67,7 +68,7 @@ MF_FUNC void merge_thread(
     uint32_t tid,
     MF_SHARED Partial* found) {
   const Sequence sequence = read_sequence(b.indices, a.batch, group.y + 1);
-  const Range spans = {tid / kSimdWidth, spans_of(a, sequence).count};
+  const Range spans = {tid / kSimdWidth * kSpansAtOnce, spans_of(a, sequence).count};
   const uint32_t heads = a.kv_heads.value * a.group.value;
   const uint32_t feature = group.z * kMergeFeatures + tid % kSimdWidth * 4;
   const uint32_t queries = spans.end > 1 ? sequence.queries : 0;
@@ -80,8 +81,7 @@ MF_FUNC void merge_thread(
     synchronize_threadgroup();
     if (feature < a.v_size && tid < kSimdWidth) {
       Partial all = found[tid];
-      MF_UNROLL
-      for (uint32_t other = 1; other < kMergers; ++other) {
+      for (uint32_t other = 1; other < mergers_for(spans.end); ++other) {
         add_partial(all, found[other * kSimdWidth + tid]);
       }
       write_output<T, 4>(b, a, sequence, column, all.softmax, feature, all.sums);

@@ -11,14 +11,17 @@ constexpr int kResident = sizeof(State<S>) <= 32 * 4 ? 4
     : sizeof(State<S>) <= 48 * 4                     ? 3
                                                      : 2;
 
-// The usual call gets a kernel without the code of other formats and of the cap.
-template <typename S, bool kPlain>
+// The usual calls get a kernel without the code of other formats and of the cap. It has whole rows
+// of kBits bits in both pools.
+constexpr uint32_t kAnyOptions = ~0u;
+
+template <typename S, uint32_t kBits>
 __global__ void __launch_bounds__(kAttendThreads, kResident<S>) attend(
     const __grid_constant__ Buffers<typename S::T> buffers,
     const __grid_constant__ Args args,
     Options options) {
   extern __shared__ uint4 memory[];
-  options = kPlain ? Options{kWholeRows, kWholeRows, false} : options;
+  options = kBits == kAnyOptions ? options : Options{kBits, kBits, true, true, false};
   attend_thread<S>(buffers, args, options, blockIdx, threadIdx.x, memory);
 }
 
@@ -29,17 +32,31 @@ __global__ void __launch_bounds__(kMaxThreads)
   merge_thread<T>(buffers, args, blockIdx, threadIdx.x, reinterpret_cast<Partial*>(memory));
 }
 
+// Each instance takes seconds to compile, so quantized pools have their own only for decoding with
+// heads of up to 128 features.
+template <typename S>
+const void* choose_instance(const Options& o) {
+  if constexpr (S::T::kWidth == 8) {
+    const bool usual = o.k_bits == o.v_bits && o.k_is_whole && o.v_is_whole && !o.capped;
+    if (usual && o.k_bits == 0) {
+      return host_symbol(attend<S, 0>);
+    }
+    if constexpr (S::kHasRoomForBoth) {
+      if (usual) {
+        return o.k_bits == 4 ? host_symbol(attend<S, 4>) : host_symbol(attend<S, 8>);
+      }
+    }
+  }
+  return host_symbol(attend<S, kAnyOptions>);
+}
+
 template <uint32_t kFeatures, uint32_t kColumns, uint32_t kRegisters>
 const void* choose_attend(ElementType type, const void* constants) {
-  const Options& options = *static_cast<const Options*>(constants);
-  const bool plain =
-      options.k_format == kWholeRows && options.v_format == kWholeRows && !options.capped;
   return with_element_type(type, [&](auto element) -> const void* {
-    using S = Shape<decltype(element), kFeatures, kColumns>;
-    if constexpr (S::T::kWidth == 8) {
-      return plain ? host_symbol(attend<S, true>) : host_symbol(attend<S, false>);
-    } else if constexpr (kRegisters == 128) {
-      return host_symbol(attend<S, false>);
+    using T = decltype(element);
+    if constexpr (T::kWidth == 8 || kRegisters == 128) {
+      return choose_instance<Shape<T, kFeatures, kColumns>>(
+          *static_cast<const Options*>(constants));
     } else {
       return nullptr;  // The plan keeps float32 to the shapes for any GPU.
     }

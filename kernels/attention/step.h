@@ -8,7 +8,6 @@
 
 #include "kernels/attention/softmax.h"
 #include "kernels/attention/tasks.h"
-#include "kernels/common/gpu/tile.h"
 #include "kernels/paged/gpu_read.h"
 
 namespace mlx_fused {
@@ -23,9 +22,10 @@ struct Shape {
     kColumns = kColumnCount,
     kTiles = kColumns / 8,
     kRunLength = kFeatures < 8 ? kFeatures : 8,  // Of V.
-    // As many runs as fill 32 registers, of each of a lane's two keys, and of V.
-    kKeyRuns = T::kWidth / 2,
-    kValueRuns = kRunLength < T::kWidth ? 16 : 8,
+    // A lane reads V in pieces of eight keys, and holds as many at once as fill 32 registers.
+    kPieces = 2 * kFeatures / kRunLength,
+    kHeldPieces = kRunLength < T::kWidth ? 2 : 1,
+    kHasRoomForBoth = kTiles == 1 && kRunLength < T::kWidth,
   };
 };
 
@@ -44,8 +44,8 @@ struct Workspace {
   MF_SHARED Range* seen;      // The keys that each column sees.
   MF_SHARED uint32_t* votes;  // From each SIMD group.
   MF_SHARED uint4* queries;   // An operand for every 32 features.
-  RowReader<T, kStepKeys> keys;
-  RowReader<T, kStepKeys> values;
+  RowReader<T> keys;
+  RowReader<T> values;
 };
 
 // What a lane keeps from step to step, for its two columns of each tile. All lanes of a column have
@@ -61,6 +61,17 @@ struct State {
 template <typename S>
 struct Scores {
   Pair of[2][S::kTiles];
+};
+
+// What a lane has fetched of its two keys, and of V.
+template <typename S>
+struct Keys {
+  AlongRow<typename S::T> of[2];
+};
+
+template <typename S>
+struct ValuePieces {
+  AcrossRows<typename S::T, S::kRunLength> of[S::kHeldPieces];
 };
 
 MF_FUNC uint32_t first_key_of(Lane lane) { return 16 * lane.simdgroup + 2 * lane.spot.row; }
@@ -84,28 +95,44 @@ MF_FUNC Operand operand_at(MF_SHARED uint4* memory, const MF_CONSTANT Args& a, u
 }
 
 template <typename S>
-MF_FUNC Scores<S> multiply_keys(Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
+MF_FUNC void fetch_keys(
+    MF_THREAD Keys<S>& keys,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    Lane lane,
+    uint32_t first) {
+  fetch_along(keys.of[0], w.keys, a.k_pool, first_key_of(lane), first, lane.spot);
+  fetch_along(keys.of[1], w.keys, a.k_pool, first_key_of(lane) + 1, first, lane.spot);
+}
+
+// The keys' first features have been fetched.
+template <typename S>
+MF_FUNC Scores<S> multiply_keys(
+    MF_THREAD Keys<S>& keys, Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
   typedef typename S::T T;
   Scores<S> scores = {};
   MF_NO_UNROLL
-  for (uint32_t first = 0; first < a.k_size; first += 32 * S::kKeyRuns) {
-    Run<T, 8> runs[2 * S::kKeyRuns];
-    read_rows<T, 8, 2, S::kKeyRuns>(
-        runs, w.keys, a.k_pool, first_key_of(lane), first + 8 * lane.spot.part);
+  for (uint32_t first = 0;;) {
     MF_UNROLL
-    for (uint32_t r = 0; r < S::kKeyRuns; ++r) {
-      if (first + 32 * r < a.k_size) {
+    for (uint32_t r = 0; r < AlongRow<T>::kRuns; ++r) {
+      if (w.keys.bits || first + 32 * r < a.k_size) {
         const Operand queries = operand_at<S>(w.queries, a, first / 32 + r);
+        const Run<T, 8> top = run_from(keys.of[0], w.keys.bits, r);
+        const Run<T, 8> bottom = run_from(keys.of[1], w.keys.bits, r);
         MF_UNROLL
         for (uint32_t t = 0; t < S::kTiles; ++t) {
           multiply_add<T>(
-              scores.of[0][t], scores.of[1][t], runs[r], runs[S::kKeyRuns + r],
-              columns_from<T>(queries, 8 * t), lane.spot);
+              scores.of[0][t], scores.of[1][t], top, bottom, columns_from<T>(queries, 8 * t),
+              lane.spot);
         }
       }
     }
+    first += AlongRow<T>::kFeatures;
+    if (first >= a.k_size) {
+      return scores;
+    }
+    fetch_keys<S>(keys, w, a, lane, first);
   }
-  return scores;
 }
 
 // Scales and caps the products, and hides the keys that have no row.
@@ -243,31 +270,48 @@ MF_FUNC void share_weights(
   }
 }
 
-// A lane reads its features of 16 keys, and turns them into runs of eight keys.
+// A lane has 16 keys. Each of its runs of features is two pieces, one for each operand of weights.
+template <typename S>
+MF_FUNC void fetch_values(
+    MF_THREAD ValuePieces<S>& pieces,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    Lane lane,
+    uint32_t first) {
+  MF_UNROLL
+  for (uint32_t p = first; p < first + S::kHeldPieces; ++p) {
+    fetch_across(
+        pieces.of[p - first], w.values, a.v_pool, p % 2, feature_of<S>(a, lane, p / 2), lane.spot);
+  }
+}
+
+// The first pieces have been fetched.
 template <typename S>
 MF_FUNC void add_values(
-    MF_THREAD State<S>& state, Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
+    MF_THREAD State<S>& state,
+    MF_THREAD ValuePieces<S>& pieces,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    Lane lane) {
   typedef typename S::T T;
   MF_UNROLL
-  for (uint32_t r = 0; r < S::kFeatures / S::kRunLength; ++r) {
+  for (uint32_t p = 0; p < S::kPieces; ++p) {
+    if (p > 0 && p % S::kHeldPieces == 0) {
+      fetch_values<S>(pieces, w, a, lane, p);
+    }
+    Run<T, 8> runs[S::kRunLength];
+    runs_from(
+        runs, pieces.of[p % S::kHeldPieces], w.values.bits, feature_of<S>(a, lane, p / 2),
+        lane.spot);
+    const Operand weights = operand_at<S>(w.weights, a, p % 2);
     MF_UNROLL
-    for (uint32_t first = 0; first < 16; first += S::kValueRuns) {
-      Run<T, S::kRunLength> runs[S::kValueRuns];
-      read_rows<T, S::kRunLength, S::kValueRuns, 1>(
-          runs, w.values, a.v_pool, 16 * lane.spot.part + first, feature_of<S>(a, lane, r));
+    for (uint32_t t = 0; t < S::kTiles; ++t) {
       MF_UNROLL
-      for (uint32_t key = 0; key < S::kValueRuns; key += 8) {
-        const Operand weights = operand_at<S>(w.weights, a, (first + key) / 8);
-        MF_UNROLL
-        for (uint32_t t = 0; t < S::kTiles; ++t) {
-          MF_UNROLL
-          for (uint32_t i = 0; i < S::kRunLength; i += 2) {
-            const uint32_t f = r * S::kRunLength + i;
-            multiply_add<T>(
-                state.sums[f][t], state.sums[f + 1][t], across(runs + key, i),
-                across(runs + key, i + 1), columns_from<T>(weights, 8 * t), lane.spot);
-          }
-        }
+      for (uint32_t i = 0; i < S::kRunLength; i += 2) {
+        const uint32_t f = p / 2 * S::kRunLength + i;
+        multiply_add<T>(
+            state.sums[f][t], state.sums[f + 1][t], runs[i], runs[i + 1],
+            columns_from<T>(weights, 8 * t), lane.spot);
       }
     }
   }

@@ -80,14 +80,20 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   const uint32_t steps =
       divide_up(sequence.keys.end - smaller(begin, sequence.keys.end), kStepKeys);
   Spans spans = {begin, steps * kStepKeys, 1};
-  if (queries > 0 && queries <= kFewQueries && steps > queries * a.splitting.fewest_steps) {
+  if (queries > 0 && queries <= kFewQueries && steps > queries * kFewestSteps) {
     const uint32_t most =
         a.splitting.most_spans * kQueriesWithAllSpans / larger(queries, kQueriesWithAllSpans);
-    const uint32_t each = larger(queries * a.splitting.fewest_steps, divide_up(steps, most));
+    const uint32_t usual =
+        smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
+    const uint32_t each = larger(queries * usual, divide_up(steps, most));
     spans.keys = each * kStepKeys;
     spans.count = divide_up(steps, each);
   }
   return spans;
+}
+
+MF_FUNC uint32_t mergers_for(uint32_t spans) {
+  return smaller(divide_up(spans, kSpansAtOnce), kMergers);
 }
 
 // The slot of the first span of a sequence's first query. Its other spans follow, and then the
@@ -214,11 +220,11 @@ partial_offset(const MF_CONSTANT Args& a, const MF_THREAD Task& task, Column col
   return partial_offset(a, slot + task.span, column.head);
 }
 
-// Nowhere unless the key is the task's and has a block.
-MF_FUNC Place
-place_of_key(IndexBuffers b, const MF_CONSTANT Args& a, const MF_THREAD Task& task, uint32_t key) {
+// It leads nowhere unless the key is the task's and has a block.
+MF_FUNC Lookup
+look_up_key(IndexBuffers b, const MF_CONSTANT Args& a, const MF_THREAD Task& task, uint32_t key) {
   const uint32_t position = key < task.keys.end ? key : kNowhere;
-  return place_of_position(a.batch.paging, b.block_table, task.sequence.index, position);
+  return look_up(a.batch.paging, b.block_table, task.sequence.index, position);
 }
 
 }  // namespace attention

@@ -19,16 +19,27 @@ MF_FUNC int64_t index_offset(const MF_CONSTANT IndexArray& array, uint32_t colum
   return row * array.row_stride + column * array.stride;
 }
 
+// An element as it is stored. The high word is zero unless it has 64 bits.
+struct IndexWords {
+  uint32_t low;
+  uint32_t high;
+};
+
 // The element `at` elements from the start, or 0 if there is no such array. It is read as two
 // words, with no branch on the type, so that a GPU can have several such reads in flight.
-MF_FUNC int64_t
-read_index_at(const MF_DEVICE uint8_t* data, const MF_CONSTANT IndexArray& array, int64_t at) {
+MF_FUNC IndexWords
+read_index_words(const MF_DEVICE uint8_t* data, const MF_CONSTANT IndexArray& array, int64_t at) {
   const bool wide = array.type == kInt64;
   const MF_DEVICE uint32_t* words = (const MF_DEVICE uint32_t*)data + (wide ? 2 * at : at);
-  const uint32_t low = array.type == kNoIndex ? 0 : words[0];
-  const uint32_t high = wide ? words[1] : 0;
-  const uint32_t sign = array.type == kInt32 ? 0 - (low >> 31) : 0;
-  return int64_t(uint64_t(high | sign) << 32 | low);
+  const IndexWords element = {array.type == kNoIndex ? 0 : words[0], wide ? words[1] : 0};
+  return element;
+}
+
+MF_FUNC int64_t
+read_index_at(const MF_DEVICE uint8_t* data, const MF_CONSTANT IndexArray& array, int64_t at) {
+  const IndexWords element = read_index_words(data, array, at);
+  const uint32_t sign = array.type == kInt32 ? 0 - (element.low >> 31) : 0;
+  return int64_t(uint64_t(element.high | sign) << 32 | element.low);
 }
 
 MF_FUNC int64_t read_index(

@@ -22,26 +22,32 @@ MF_FUNC Place place_of_slot(const MF_CONSTANT Paging& paging, uint64_t slot) {
   return place;
 }
 
-MF_FUNC Place place_of_position(
+// An entry of the table, not yet checked. A GPU can do other work while it is on its way.
+struct Lookup {
+  IndexWords block;
+  uint32_t offset;
+};
+
+MF_FUNC Lookup look_up(
     const MF_CONSTANT Paging& paging,
     const MF_DEVICE uint8_t* table,
     uint32_t sequence,
     uint64_t position) {
-  Place place = {kNowhere, 0};
-  if (position > kMaxIndex) {
-    return place;
+  const uint32_t column = divide(uint32_t(position) & kMaxIndex, paging.block_size);
+  const bool inside = position <= kMaxIndex && column < paging.table_columns;
+  Lookup lookup = {
+      {inside ? sequence : kNowhere, 0}, uint32_t(position) - column * paging.block_size.value};
+  if (inside && paging.table.type != kNoIndex) {
+    lookup.block =
+        read_index_words(table, paging.table, index_offset(paging.table, column, sequence));
   }
-  const uint32_t column = divide(uint32_t(position), paging.block_size);
-  if (column >= paging.table_columns) {
-    return place;
-  }
-  const uint64_t block = paging.table.type == kNoIndex
-      ? uint64_t(sequence)
-      : uint64_t(read_index(table, paging.table, column, sequence));
-  if (block < paging.blocks) {
-    place.block = uint32_t(block);
-    place.offset = uint32_t(position) - column * paging.block_size.value;
-  }
+  return lookup;
+}
+
+// There are fewer than 2^31 blocks, so a negative int32 is past the last.
+MF_FUNC Place place_of(const MF_CONSTANT Paging& paging, Lookup lookup) {
+  const bool inside = lookup.block.high == 0 && lookup.block.low < paging.blocks;
+  const Place place = {inside ? lookup.block.low : kNowhere, inside ? lookup.offset : 0};
   return place;
 }
 

@@ -24,9 +24,8 @@ struct PoolArgs {
 };
 static_assert(sizeof(PoolArgs) == 104, "host and device must agree");
 
-// How a GPU reads a pool's rows. Whole rows are contiguous, aligned to a chunk, and a multiple of
-// eight elements long.
-enum RowFormat : uint32_t { kAnyRows, kWholeRows, kRowsOf4Bits = 4, kRowsOf8Bits = 8 };
+// A threadgroup that reads a pool knows where this many of its rows lie.
+enum : uint32_t { kNotedRows = 64 };
 
 template <typename T>
 struct PoolBuffers {

@@ -1,10 +1,11 @@
-// Reads runs of a pool's rows on a GPU, in any format.
+// Reads a pool's rows on a GPU, in any format, as left operands of products.
 //
-// One thread works out where a row lies and notes that in threadgroup memory. The lanes that read
-// the row then need no division and no 64-bit product.
+// One thread works out where a row lies and notes that in threadgroup memory, so the lanes that
+// read it need no 64-bit product. Reading has two stages. Fetching only starts the loads, and the
+// caller does other work before it asks for the runs.
 #pragma once
 
-#include "kernels/common/gpu/run.h"
+#include "kernels/common/gpu/tile.h"
 #include "kernels/paged/address.h"
 
 namespace mlx_fused {
@@ -12,150 +13,260 @@ namespace mlx_fused {
 // No row begins this far from its pool, so this high word marks one that is not to be read.
 enum : uint32_t { kNoRowMark = 0x80000000u };
 
-// One head of a pool, as a threadgroup reads it. `notes` has the offsets of kRows rows. If the pool
-// is quantized, those of their scales and of their biases follow.
-template <typename T, uint32_t kRows>
+// One head of a pool, as a threadgroup reads it. `notes` has the offsets in bytes of kNotedRows
+// rows. If the pool is quantized, those of their scales and of their biases follow.
+template <typename T>
 struct RowReader {
   PoolInputs<T> pool;
   MF_SHARED int64_t* notes;
-  uint32_t format;  // A RowFormat.
+  uint32_t bits;
+  bool whole;
   uint32_t size;
   uint32_t head;
 };
 
 MF_FUNC bool is_row(int64_t offset) { return uint32_t(uint64_t(offset) >> 32) != kNoRowMark; }
 
-template <typename T, uint32_t kRows>
-MF_FUNC void note_row(
-    RowReader<T, kRows> reader, const MF_CONSTANT PoolArgs& a, uint32_t row, Place place) {
-  const int64_t no_row = int64_t(uint64_t(kNoRowMark) << 32);
-  reader.notes[row] = place.block == kNowhere ? no_row : row_offset(a.rows, place, reader.head);
-  if (reader.format >= kRowsOf4Bits && place.block != kNowhere) {
-    reader.notes[kRows + row] = row_offset(a.scales, place, reader.head);
-    reader.notes[2 * kRows + row] = row_offset(a.biases, place, reader.head);
+template <typename Element, typename Base>
+MF_FUNC const MF_DEVICE Element* bytes_after(const MF_DEVICE Base* base, int64_t bytes) {
+  return (const MF_DEVICE Element*)((const MF_DEVICE uint8_t*)base + bytes);
+}
+
+template <typename T>
+MF_FUNC void note_row(RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, Place place) {
+  const int64_t size = sizeof(typename T::Bits);
+  r.notes[row] = int64_t(uint64_t(kNoRowMark) << 32);
+  if (place.block != kNowhere) {
+    r.notes[row] = row_offset(a.rows, place, r.head) * (r.bits ? 4 : size);
+    if (r.bits) {
+      r.notes[kNotedRows + row] = row_offset(a.scales, place, r.head) * size;
+      r.notes[2 * kNotedRows + row] = row_offset(a.biases, place, r.head) * size;
+    }
   }
 }
 
-template <typename T, uint32_t kRows>
-MF_FUNC void prefetch_row(RowReader<T, kRows> reader, const MF_CONSTANT PoolArgs& a, Place place) {
-  const uint32_t line = 128;
-  if (place.block == kNowhere || a.rows.feature != 1) {
-    return;
+// Fetches kLength elements of a row from `feature` on, or as many words of its codes. What lies
+// outside the row, or in a row that is not to be read, is zero.
+template <typename Element, uint32_t kLength, typename T>
+MF_FUNC void fetch_run(
+    MF_THREAD uint32_t* to,
+    RowReader<T> r,
+    const MF_CONSTANT PoolArgs& a,
+    uint32_t row,
+    uint32_t feature) {
+  typedef typename Element::Bits Bits;
+  const int64_t offset = r.notes[row];
+  const uint32_t first = r.bits ? feature * r.bits / 32 : feature;
+  Run<Element, kLength> run = {};
+  if (r.whole) {
+    if (is_row(offset) && feature < r.size) {
+      run = read_whole<Element, kLength>(
+          bytes_after<Bits>((const MF_DEVICE Bits*)r.pool.rows + first, offset));
+    }
+  } else if (is_row(offset) && feature < r.size) {
+    run = read_elements<Element, kLength>(
+        bytes_after<Bits>(r.pool.rows, offset) + first * a.rows.feature, a.rows.feature,
+        r.bits ? kLength : r.size - feature);
   }
-  const bool quantized = reader.format >= kRowsOf4Bits;
-  const uint32_t element = quantized ? 4 : sizeof(typename T::Bits);
-  const uint32_t bytes = quantized ? reader.size * reader.format / 8 : reader.size * element;
-  const MF_DEVICE uint8_t* row =
-      (const MF_DEVICE uint8_t*)reader.pool.rows + row_offset(a.rows, place, reader.head) * element;
-  MF_NO_UNROLL
-  for (uint32_t at = 0; at < bytes; at += line) {
-    prefetch(row + at);
-  }
-  if (quantized) {
-    prefetch(reader.pool.scales + row_offset(a.scales, place, reader.head));
-    prefetch(reader.pool.biases + row_offset(a.biases, place, reader.head));
+  MF_UNROLL
+  for (uint32_t w = 0; w < Run<Element, kLength>::kWords; ++w) {
+    to[w] = run.words[w];
   }
 }
 
-// A quantized run as it is stored: its codes, and its group's scale and bias.
-struct Codes {
-  uint32_t words[2];
-  uint32_t scale;
-  uint32_t bias;
+// The scale and the bias of a group: their bits, or the floats that decode its codes.
+template <typename Number>
+struct Grouping {
+  Number scale;
+  Number bias;
 };
 
-template <typename T, uint32_t kLength, uint32_t kBits, uint32_t kRows>
-MF_FUNC Codes read_codes(
-    RowReader<T, kRows> reader, const MF_CONSTANT PoolArgs& a, uint32_t row, uint32_t feature) {
-  Codes codes = {};
-  if (is_row(reader.notes[row]) && feature < reader.size) {
-    const MF_DEVICE uint32_t* words = (const MF_DEVICE uint32_t*)reader.pool.rows +
-        feature * kBits / 32 * a.rows.feature + reader.notes[row];
-    codes.words[0] = words[0];
-    codes.words[1] = kLength * kBits > 32 ? words[a.rows.feature] : 0;
-    const uint32_t group = feature >> a.log2_group_size;
-    codes.scale = (reader.pool.scales + group * a.scales.feature)[reader.notes[kRows + row]];
-    codes.bias = (reader.pool.biases + group * a.biases.feature)[reader.notes[2 * kRows + row]];
+template <typename T>
+MF_FUNC Grouping<uint32_t> fetch_grouping(
+    RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, uint32_t feature) {
+  typedef typename T::Bits Bits;
+  const uint32_t group = feature >> a.log2_group_size;
+  Grouping<uint32_t> bits = {0, 0};
+  if (is_row(r.notes[row]) && feature < r.size) {
+    bits.scale =
+        *bytes_after<Bits>(r.pool.scales + group * a.scales.feature, r.notes[kNotedRows + row]);
+    bits.bias =
+        *bytes_after<Bits>(r.pool.biases + group * a.biases.feature, r.notes[2 * kNotedRows + row]);
   }
-  return codes;
+  return bits;
 }
 
-// Converting an integer is slow. So a code is put at the top of the mantissa of 1, which gives
-// 1 + code / 2^bits, and the scale and the bias are changed to suit that.
+// For the 16-bit types, the bias also takes away the offset of offset_byte. For float32 that would
+// cancel too many bits.
+template <typename T>
+MF_FUNC Grouping<float> widen_grouping(Grouping<uint32_t> bits) {
+  const float scale = widen(T(), bits.scale, 0);
+  const float bias = widen(T(), bits.bias, 0);
+  const Grouping<float> grouping = {
+      scale, T::kWidth == 8 ? Scalar::fma(scale, -float(kByteOffset), bias) : bias};
+  return grouping;
+}
+
+// Element `i` of some words of codes.
+template <typename T, uint32_t kBits>
+MF_FUNC float decode(const MF_THREAD uint32_t* codes, uint32_t i, Grouping<float> grouping) {
+  const uint32_t bytes = kBits == 8 ? codes[i / 4] : codes[i / 8] >> i % 2 * 4 & 0x0f0f0f0fu;
+  const float code = offset_byte(bytes, i * kBits / 8 % 4);
+  return Scalar::fma(
+      T::kWidth == 8 ? code : code - float(kByteOffset), grouping.scale, grouping.bias);
+}
+
+// ---- Rows as the rows of a product, whose sum is over features.
+
+// A lane's share of 32 * kRuns features of one row.
+template <typename T>
+struct AlongRow {
+  enum : uint32_t { kRuns = T::kWidth / 2, kFeatures = 32 * kRuns };
+  uint32_t words[16];
+  Grouping<uint32_t> grouping;
+};
+
+// Which run of eight features a lane has as its run `r`. In a plain row the lanes take turns, so
+// that their loads are contiguous. In a quantized one a lane's runs follow one another, so that
+// they have one scale.
+template <typename T>
+MF_FUNC uint32_t run_along(bool quantized, uint32_t part, uint32_t r) {
+  return quantized ? AlongRow<T>::kRuns * part + r : 4 * r + part;
+}
+
+template <typename T>
+MF_FUNC void fetch_along(
+    MF_THREAD AlongRow<T>& to,
+    RowReader<T> r,
+    const MF_CONSTANT PoolArgs& a,
+    uint32_t row,
+    uint32_t first,
+    Spot spot) {
+  const uint32_t runs = AlongRow<T>::kRuns;
+  const uint32_t feature = first + 8 * run_along<T>(r.bits != 0, spot.part, 0);
+  if (r.bits == 0) {
+    MF_UNROLL
+    for (uint32_t i = 0; i < runs; ++i) {
+      fetch_run<T, 8>(to.words + 16 / runs * i, r, a, row, feature + 32 * i);
+    }
+    return;
+  }
+  to.grouping = fetch_grouping(r, a, row, feature);
+  if (r.bits == 4) {
+    fetch_run<Float32, runs>(to.words, r, a, row, feature);
+  } else {
+    fetch_run<Float32, 2 * runs>(to.words, r, a, row, feature);
+  }
+}
+
+template <typename T, uint32_t kBits>
+MF_FUNC Run<T, 8> decode_along(const MF_THREAD AlongRow<T>& from, uint32_t r) {
+  float values[8];
+  MF_UNROLL
+  for (uint32_t i = 0; i < 8; ++i) {
+    values[i] = decode<T, kBits>(from.words, 8 * r + i, widen_grouping<T>(from.grouping));
+  }
+  return run_of<T, 8>(values);
+}
+
+template <typename T>
+MF_FUNC Run<T, 8> run_from(const MF_THREAD AlongRow<T>& from, uint32_t bits, uint32_t r) {
+  if (bits == 4) {
+    return decode_along<T, 4>(from, r);
+  }
+  if (bits == 8) {
+    return decode_along<T, 8>(from, r);
+  }
+  Run<T, 8> run;
+  MF_UNROLL
+  for (uint32_t w = 0; w < Run<T, 8>::kWords; ++w) {
+    run.words[w] = from.words[r * Run<T, 8>::kWords + w];
+  }
+  return run;
+}
+
+// ---- Features as the rows of a product, whose sum is over the pool's rows.
+
+// A lane's kLength features of eight rows. Four lanes of a column have features of one group, so
+// each of them fetches the scales of only two rows.
+template <typename T, uint32_t kLength>
+struct AcrossRows {
+  Run<T, kLength> runs[8];  // Or codes, which take fewer words.
+  Grouping<uint32_t> groupings[2];
+};
+
+// The lanes of a part take 16 rows, in two halves. A row's note is where the four parts read it
+// from different banks.
+MF_FUNC uint32_t note_for_across(uint32_t row) { return row % 16 / 2 * 8 + row / 16 * 2 + row % 2; }
+
+template <typename T, uint32_t kLength>
+MF_FUNC void fetch_across(
+    MF_THREAD AcrossRows<T, kLength>& to,
+    RowReader<T> r,
+    const MF_CONSTANT PoolArgs& a,
+    uint32_t which_half,
+    uint32_t feature,
+    Spot spot) {
+  r.notes += note_for_across(16 * spot.part + 8 * which_half);
+  if (r.bits == 0) {
+    MF_UNROLL
+    for (uint32_t k = 0; k < 8; ++k) {
+      fetch_run<T, kLength>(to.runs[k].words, r, a, note_for_across(k), feature);
+    }
+    return;
+  }
+  MF_UNROLL
+  for (uint32_t k = 0; k < 2; ++k) {
+    to.groupings[k] = fetch_grouping(r, a, note_for_across(spot.row % 4 * 2) + k, feature);
+  }
+  MF_UNROLL
+  for (uint32_t k = 0; k < 8; ++k) {
+    if (kLength == 8 && r.bits == 8) {
+      fetch_run<Float32, (kLength + 3) / 4>(to.runs[k].words, r, a, note_for_across(k), feature);
+    } else {
+      fetch_run<Float32, 1>(to.runs[k].words, r, a, note_for_across(k), feature);
+    }
+  }
+}
+
 template <typename T, uint32_t kLength, uint32_t kBits>
-MF_FUNC Run<T, kLength> decode(Codes codes, uint32_t feature) {
-  const float scale = widen(T(), codes.scale, 0) * float(1 << kBits);
-  const float bias = widen(T(), codes.bias, 0) - scale;
-  const uint32_t top = 23 - kBits;
-  codes.words[0] >>= kLength * kBits < 32 ? feature * kBits % 32 : 0;
-  float values[kLength];
+MF_FUNC void decode_across(
+    MF_THREAD Run<T, 8>* to, AcrossRows<T, kLength> from, uint32_t feature, Spot spot) {
+  float values[kLength][8];
+  MF_UNROLL
+  for (uint32_t k = 0; k < 8; ++k) {
+    const Grouping<float> own = widen_grouping<T>(from.groupings[k % 2]);
+    const Spot owner = {spot.row / 4 * 4 + k / 2, spot.part};
+    const Grouping<float> grouping = {
+        from_lane(own.scale, lane_at(owner)), from_lane(own.bias, lane_at(owner))};
+    from.runs[k].words[0] >>= kLength * kBits < 32 ? feature * kBits % 32 : 0;
+    MF_UNROLL
+    for (uint32_t i = 0; i < kLength; ++i) {
+      values[i][k] = decode<T, kBits>(from.runs[k].words, i, grouping);
+    }
+  }
   MF_UNROLL
   for (uint32_t i = 0; i < kLength; ++i) {
-    const uint32_t word = codes.words[i * kBits / 32];
-    const uint32_t at = i * kBits % 32;
-    const uint32_t moved = word << (top - smaller(at, top)) >> (at - smaller(at, top));
-    const uint32_t bits = (moved & ((1u << kBits) - 1) << top) | 0x3f800000u;
-    values[i] = Scalar::fma(Scalar::as_float(bits), scale, bias);
-  }
-  return run_of<T, kLength>(values);
-}
-
-template <
-    typename T,
-    uint32_t kLength,
-    uint32_t kCount,
-    uint32_t kRuns,
-    uint32_t kBits,
-    uint32_t kRows>
-MF_FUNC void read_quantized(
-    MF_THREAD Run<T, kLength>* runs,
-    RowReader<T, kRows> reader,
-    const MF_CONSTANT PoolArgs& a,
-    uint32_t row,
-    uint32_t feature) {
-  Codes codes[kCount * kRuns];
-  MF_UNROLL
-  for (uint32_t i = 0; i < kCount * kRuns; ++i) {
-    codes[i] = read_codes<T, kLength, kBits>(reader, a, row + i / kRuns, feature + i % kRuns * 32);
-  }
-  MF_UNROLL
-  for (uint32_t i = 0; i < kCount * kRuns; ++i) {
-    runs[i] = decode<T, kLength, kBits>(codes[i], feature);
+    to[i] = run_of<T, 8>(values[i]);
   }
 }
 
-// Reads kRuns runs of each of kCount rows from `row` on, with all loads in flight at once. A row's
-// runs begin at `feature`, a multiple of kLength, and 32 features apart. What lies outside a row,
-// or in a row that is not to be read, is zero.
-template <typename T, uint32_t kLength, uint32_t kCount, uint32_t kRuns, uint32_t kRows>
-MF_FUNC void read_rows(
-    MF_THREAD Run<T, kLength>* runs,
-    RowReader<T, kRows> reader,
-    const MF_CONSTANT PoolArgs& a,
-    uint32_t row,
-    uint32_t feature) {
-  if (reader.format == kWholeRows) {
-    MF_UNROLL
-    for (uint32_t i = 0; i < kCount * kRuns; ++i) {
-      const int64_t offset = reader.notes[row + i / kRuns];
-      const Run<T, kLength> zeros = {};
-      runs[i] = zeros;
-      if (is_row(offset) && feature + i % kRuns * 32 < reader.size) {
-        runs[i] = read_whole<T, kLength>(reader.pool.rows + feature + offset + i % kRuns * 32);
-      }
-    }
-  } else if (reader.format == kRowsOf4Bits) {
-    read_quantized<T, kLength, kCount, kRuns, 4>(runs, reader, a, row, feature);
-  } else if (reader.format == kRowsOf8Bits) {
-    read_quantized<T, kLength, kCount, kRuns, 8>(runs, reader, a, row, feature);
+// Gives a run of the eight rows for each feature. Every lane has to call it.
+template <typename T, uint32_t kLength>
+MF_FUNC void runs_from(
+    MF_THREAD Run<T, 8>* to,
+    const MF_THREAD AcrossRows<T, kLength>& from,
+    uint32_t bits,
+    uint32_t feature,
+    Spot spot) {
+  if (bits == 4) {
+    decode_across<T, kLength, 4>(to, from, feature, spot);
+  } else if (bits == 8) {
+    decode_across<T, kLength, 8>(to, from, feature, spot);
   } else {
     MF_UNROLL
-    for (uint32_t i = 0; i < kCount * kRuns; ++i) {
-      const int64_t offset = reader.notes[row + i / kRuns];
-      const uint32_t first = feature + i % kRuns * 32;
-      runs[i] = read_elements<T, kLength>(
-          reader.pool.rows + (is_row(offset) ? offset : 0) + first * a.rows.feature, a.rows.feature,
-          is_row(offset) ? reader.size - smaller(first, reader.size) : 0);
+    for (uint32_t i = 0; i < kLength; ++i) {
+      to[i] = across(from.runs, i);
     }
   }
 }

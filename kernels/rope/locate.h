@@ -33,7 +33,7 @@ MF_FUNC Token locate_ragged(IndexBuffers b, const MF_CONSTANT LocateArgs& a, uin
   }
   const uint64_t position = uint64_t(held) + uint64_t(int64_t(index) - begin);
   token.position = int64_t(position);
-  token.place = place_of_position(a.paging, b.block_table, sequence, position);
+  token.place = place_of(a.paging, look_up(a.paging, b.block_table, sequence, position));
   return token;
 }
 

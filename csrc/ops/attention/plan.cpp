@@ -4,15 +4,13 @@
 #include <numbers>
 
 #include "csrc/core/planning.h"
+#include "kernels/attention/tasks.h"
 
 namespace mlx_fused::attention {
 namespace {
 
 // The longest sequence alone gives this many tasks: about four for each core of an H100.
 constexpr uint32_t kTasksToFill = 512;
-
-// A shorter span spends too much of its time on starting, and on its part of the merge.
-constexpr uint32_t kFewestSteps = 4;
 
 // A wide table may hold only short sequences, and a worker with no task still takes time to start.
 // So a large batch gets fewer workers for each sequence, and they take several tasks each.
@@ -36,14 +34,10 @@ constexpr KernelShape kShapes[] = {MF_SHAPES(MF_DESCRIBE)};
 // The features of V that one launch can take.
 constexpr uint32_t kMostFeatures = 16 * kSimdWidth;
 
-bool has_whole_rows(const mx::array& x, const Backend& backend) {
+bool has_whole_rows(const mx::array& x, uint32_t head_size, const Backend& backend) {
   Alignment alignment(backend);
   alignment.add_rows(&x);
-  return alignment.access() == kWhole && x.shape(-1) % 8 == 0;
-}
-
-uint32_t format_of(const PoolArgs& pool, const mx::array& rows, const Backend& backend) {
-  return pool.bits ? pool.bits : has_whole_rows(rows, backend) ? kWholeRows : kAnyRows;
+  return alignment.access() == kWhole && head_size % 8 == 0;
 }
 
 Batch describe_batch(const Call& call, const Operands& arrays) {
@@ -68,10 +62,20 @@ uint32_t most_steps(const Batch& batch, uint32_t queries) {
   return ceil_div(uint32_t(std::min<int64_t>(batch.capacity, in_window)), kStepKeys);
 }
 
-// What spans_of can give at most, for this many queries or for one.
-uint32_t most_spans(const Args& a, uint32_t steps, uint32_t queries) {
-  const uint32_t spans = ceil_div(steps, queries * a.splitting.fewest_steps);
-  return std::clamp(spans, 1u, a.splitting.most_spans);
+// The most spans that spans_of gives a single query for up to this many steps, if it has no limit.
+// With n queries it gives a share of 1/n of them, rounded up.
+uint32_t spans_for(uint32_t steps) {
+  const uint32_t while_growing = std::min<uint32_t>(ceil_div(steps, kFewestSteps), kUsualSpans);
+  return std::max({while_growing, ceil_div(steps, kUsualSteps), 1u});
+}
+
+uint32_t most_spans(const Args& a, uint32_t queries) {
+  return std::min(spans_for(most_steps(a.batch, queries)), a.splitting.most_spans);
+}
+
+// Of a sequence that is no prompt.
+uint32_t most_queries(const Batch& batch) {
+  return batch.cu_seqlens.type == kNoIndex ? 1 : std::min<uint32_t>(batch.tokens, kFewQueries);
 }
 
 // The rule for splitting depends only on the heads, so a sequence's spans do not depend on its
@@ -80,20 +84,17 @@ uint32_t most_spans(const Args& a, uint32_t steps, uint32_t queries) {
 uint32_t plan_splitting(Args& a) {
   Splitting& s = a.splitting;
   const uint32_t tasks_in_span = a.kv_heads.value * ceil_div(a.group.value, 16);
-  s.fewest_steps = kFewestSteps;
   s.most_spans = std::max(kTasksToFill / tasks_in_span, uint32_t(kFewQueries));
   s.pitch = ceil_div(a.v_size, 8) * 8 + 4;
 
   const Batch& batch = a.batch;
-  const uint32_t queries =
-      batch.cu_seqlens.type == kNoIndex ? 1 : std::min<uint32_t>(batch.tokens, kFewQueries);
-  const uint32_t steps = most_steps(batch, queries);
-  const uint32_t per_token = most_spans(a, steps, 1);
+  const uint32_t queries = most_queries(batch);
+  const uint32_t per_token = most_spans(a, queries);
   if (per_token == 1) {
     return 0;
   }
-  const uint32_t per_sequence =
-      std::min(kQueriesWithAllSpans * s.most_spans, ceil_div(steps, s.fewest_steps) + queries);
+  const uint32_t per_sequence = std::min(
+      kQueriesWithAllSpans * s.most_spans, spans_for(most_steps(batch, queries)) + queries);
   if (uint64_t(per_token) * batch.tokens <= uint64_t(per_sequence) * batch.sequences) {
     return (s.slots_per_token = per_token) * batch.tokens;
   }
@@ -111,8 +112,11 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
   at.seen = take(columns * 2 * sizeof(uint32_t));
   at.votes = take(kSimdgroups * sizeof(uint32_t));
   at.k_notes = take((a.k_pool.bits ? 3 : 1) * kStepKeys * sizeof(int64_t));
-  at.v_notes = take((a.v_pool.bits ? 3 : 1) * kStepKeys * sizeof(int64_t));
-  at.queries = take(stored * ceil_div(a.k_size, 32) * 32 * itemsize);
+  at.v_notes = take((a.v_pool.bits ? 3 : 1) * 2 * kStepKeys * sizeof(int64_t));
+  // A lane's runs of quantized keys are spread over all operands of one fetch.
+  const uint32_t together = a.k_pool.bits ? 8 / itemsize : 1;
+  at.operands = ceil_div(a.k_size, 32 * together) * together;
+  at.queries = take(stored * at.operands * 32 * itemsize);
   return chunks * kChunkBytes;
 }
 
@@ -127,9 +131,9 @@ void choose_shape(
     if (shape.features != features || shape.registers > registers || pass.share.columns >= wanted) {
       continue;
     }
-    // For the widest heads, even the first shape fits only with half of its columns.
+    // For the widest heads, even the first shape fits only with some of its columns.
     for (uint32_t stored = shape.columns; stored > pass.share.columns; stored /= 2) {
-      Layout layout;
+      Layout layout = {};
       const uint32_t bytes = lay_out(layout, a, shape.columns, stored, itemsize);
       if (bytes <= backend.max_threadgroup_bytes()) {
         pass.kernel = shape.name;
@@ -180,7 +184,8 @@ Pass plan_attend(
     sequences = batch.sequences + (batch.cu_seqlens.type == kNoIndex ? 0 : 2);
     const uint32_t most =
         std::max(kMostWorkers / (sequences * a.kv_heads.value), kFewestWorkersForSequence);
-    const uint32_t spans = most_spans(a, most_steps(batch, queries), queries);
+    const uint32_t spans =
+        std::min(ceil_div(spans_for(most_steps(batch, queries)), queries), a.splitting.most_spans);
     pass.share.workers = std::min(pass.share.workers * spans, most);
   }
   pass.grid.threadgroups = {pass.share.workers * a.kv_heads.value, sequences};
@@ -191,13 +196,14 @@ Pass plan_attend(
 
 Pass plan_merge(const Args& a, uint32_t slots) {
   const uint32_t heads = a.kv_heads.value * a.group.value;
+  const uint32_t threads = mergers_for(most_spans(a, most_queries(a.batch))) * kSimdWidth;
   Pass pass = {};
   pass.kernel = "merge_spans";
   pass.share.workers = typical_queries(a.batch);
   pass.grid = {
       {heads * pass.share.workers, a.batch.sequences, ceil_div(a.v_size, kMergeFeatures)},
-      {kMaxThreads},
-      uint32_t(kMaxThreads) * kPartialBytes};
+      {threads},
+      threads * kPartialBytes};
   pass.work = {heads * a.batch.sequences, sizeof(float) * slots * heads * a.splitting.pitch};
   return pass;
 }
@@ -217,7 +223,7 @@ Plan plan_attention(const Call& call, const Operands& arrays, const Backend& bac
   a.q_token = q.strides(0);
   a.q_head = q.strides(1);
   a.q_feature = q.strides(2);
-  a.q_is_whole = has_whole_rows(q, backend);
+  a.q_is_whole = has_whole_rows(q, a.k_size, backend);
   a.sinks = weights_of(arrays[kSinks]);
   a.kv_heads = divisor(k_rows.shape(PoolAxes(k_rows, call.heads_first).head));
   a.group = divisor(q.shape(1) / a.kv_heads.value);
@@ -226,8 +232,8 @@ Plan plan_attention(const Call& call, const Operands& arrays, const Backend& bac
   a.scale = float(call.softcap ? scale / *call.softcap : scale * std::numbers::log2e);
   a.cap = float(call.softcap.value_or(0) * std::numbers::log2e);
   plan.options = {
-      format_of(a.k_pool, k_rows, backend), format_of(a.v_pool, *arrays[kVPool], backend),
-      call.softcap.has_value()};
+      a.k_pool.bits, a.v_pool.bits, has_whole_rows(k_rows, a.k_size, backend),
+      has_whole_rows(*arrays[kVPool], a.v_size, backend), call.softcap.has_value()};
   plan.slots = plan_splitting(a);
 
   const bool may_have_prompts = arrays[kCuSeqlens] && a.batch.tokens > kFewQueries;

@@ -64,7 +64,7 @@ mx::array bind_apply_rotary(const Rotary& rotary, Any x, Any positions, Any stre
 // is left for Arguments to refuse.
 template <typename Number>
 nb::object as_mlx_number(Any value) {
-  Number number;
+  Number number = {};
   const bool plain = PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr());
   return !plain && nb::try_cast(value, number) ? nb::cast(number) : nb::borrow(value);
 }

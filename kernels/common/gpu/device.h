@@ -21,8 +21,11 @@ MF_FUNC float sum_over_simdgroup(float x) { return metal::simd_sum(x); }
 MF_FUNC bool any_in_simdgroup(bool x) { return metal::simd_any(x); }
 MF_FUNC float from_lane_xor(float x, uint16_t mask) { return metal::simd_shuffle_xor(x, mask); }
 
-// A hint that this address will soon be read. Metal has none.
-MF_FUNC void prefetch(const MF_DEVICE void*) {}
+MF_FUNC float from_lane(float x, uint16_t lane) { return metal::simd_shuffle(x, lane); }
+
+// One byte of a word, plus kByteOffset.
+enum : uint32_t { kByteOffset = 0 };
+MF_FUNC float offset_byte(uint32_t word, uint32_t which) { return float(word >> 8 * which & 0xff); }
 
 MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {
   return float(as_type<half>(uint16_t(word >> 16 * which)));
@@ -46,8 +49,12 @@ MF_FUNC float from_lane_xor(float x, uint16_t mask) {
   return __shfl_xor_sync(0xffffffffu, x, mask);
 }
 
-MF_FUNC void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+MF_FUNC float from_lane(float x, uint16_t lane) { return __shfl_sync(0xffffffffu, x, lane); }
+
+// Converting an integer is slow here, so the byte goes into the mantissa of 2^15.
+enum : uint32_t { kByteOffset = 1 << 15 };
+MF_FUNC float offset_byte(uint32_t word, uint32_t which) {
+  return Scalar::as_float(__byte_perm(word, 0x47000000u, 0x7404 | which << 4));
 }
 
 MF_FUNC float sum_over_simdgroup(float x) {

@@ -27,10 +27,15 @@ MF_FUNC Spot spot_of(uint32_t lane) {
   const Spot spot = {lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2};
   return spot;
 }
+
+MF_FUNC uint16_t lane_at(Spot spot) {
+  return uint16_t(spot.row / 4 * 16 + spot.row % 4 * 2 + spot.part / 2 * 8 + spot.part % 2);
+}
 #else
 enum : uint16_t { kRowBit0 = 4, kRowBit1 = 8, kRowBit2 = 16 };
 
 MF_FUNC Spot spot_of(uint32_t lane) { return {lane / 4, lane % 4}; }
+MF_FUNC uint16_t lane_at(Spot spot) { return uint16_t(4 * spot.row + spot.part); }
 #endif
 
 MF_FUNC float max_over_rows(float x) {
@@ -59,7 +64,7 @@ MF_FUNC MF_SHARED uint4* run_in(Operand operand, uint32_t column, uint32_t part)
   return operand.chunks + (4 * column + (part ^ column / 2 % 4)) * (8 / T::kWidth);
 }
 
-// The same operand from column `first` on, which is a multiple of eight.
+// The operand that begins `first` columns later.
 template <typename T>
 MF_FUNC Operand columns_from(Operand operand, uint32_t first) {
   operand.chunks += 4 * first * (8 / T::kWidth);
