@@ -141,6 +141,27 @@ def test_from_config_follows_less_common_forms(config, options, expected):
         ({"rope_style": "spiral"}, "rope_style must be .* but got 'spiral'"),
         ({"model_type": "cwm"}, "must give rope_parameters"),
         ({"model_type": "mistral_large4_text"}, "mistral_large4 learns its frequencies"),
+        ({"attn_use_rope": False, "lightning_use_rope": True}, "sets lightning_use_rope, whose"),
+        ({"model_type": "jamba", "lightning_use_rope": True}, "sets lightning_use_rope, whose"),
+        ({"use_qk_rope": False}, "sets use_qk_rope, whose effect"),
+        ({"use_neox_rotary_style": False}, "sets use_neox_rotary_style, whose effect"),
+        ({"rotary_share": 0}, "sets rotary_share, whose effect"),
+        ({"use_rope": True, "attn_use_rope": False}, "use_rope turns RoPE on, but attn_use_rope"),
+        ({"rotary_dim": 64, "partial_rotary_factor": 0.25}, "rotary_dim is 64, but partial_rot"),
+        ({"rotary_pct": 0.25, "rope_parameters": {"rope_dim": 64}}, "rope_dim is 64, but rotary_p"),
+        (
+            {"rope_theta": None, "rotary_emb_base": 5e5, "rope_parameters": {"rope_theta": 1e4}},
+            "rope_theta is 10000.0 in its RoPE section, but rotary_emb_base is 500000.0",
+        ),
+        (
+            {"rotary_pct": 0.25, "rope_parameters": {"partial_rotary_factor": 0.5}},
+            "partial_rotary_factor is 0.5 in its RoPE section, but rotary_pct is 0.25",
+        ),
+        (
+            {"rope_interleave": False, "rope_parameters": {"rope_interleave": True}},
+            "rope_interleave says that pairs are adjacent, but rope_interleave says",
+        ),
+        ({"position_embedding_type": "alibi"}, "sets alibi"),
         ({"alibi": True}, "no RoPE"),
         ({"attn_config": {"alibi": True}}, "no RoPE"),
         (
@@ -318,3 +339,20 @@ def test_context_length_leaves_other_types_alone(name):
 def test_from_config_explains_a_bad_keyword(options, kind, message):
     with pytest.raises(kind, match=rf"^\[Rotary.from_config\] {message}"):
         Rotary.from_config(PLAIN, **options)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rotary_dim": 64, "partial_rotary_factor": 0.5},
+        {"rotary_dim": 64, "rotary_pct": 0.5, "hidden_size": None},
+        {"rotary_pct": 0.5, "rope_parameters": {"partial_rotary_factor": 0.5}},
+        {"rotary_dim": 64, "rotary_emb_base": 1e4, "rope_parameters": {"rope_theta": 1e4}},
+        {"rotary_dim": 64, "use_scaled_rope": False, "use_yarn": False, "rope_ratio": None},
+        {"rotary_dim": 64, "model_type": "llama", "use_dynamic_ntk": False, "alibi": False},
+        {"model_type": "llama", "partial_rotary_factor": 0.5},
+    ],
+    ids=str,
+)
+def test_keys_that_agree_or_turn_an_extra_off_are_accepted(changes):
+    assert_same_rotation(Rotary.from_config(PLAIN | changes), Rotary(64, base=1e4))

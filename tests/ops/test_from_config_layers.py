@@ -190,6 +190,7 @@ def test_deepseek_v4_rotates_the_end_of_the_head_with_yarn_only_where_it_compres
         (config_of(per_layer_config={"1": {"rope_ratio": 2}}), {}, "sets rope_ratio"),
         (windowed(rope_parameters={FULL: {}}), {}, "but none for sliding_attention"),
         (config_of(layer_rope_theta=[1e4, 7, 0]), {}, "differently under layer_rope_theta"),
+        (config_of(cross_attention_layers=[1]), {"layer": 1}, "sets cross_attention_layers"),
         (config_of("afmoe"), {"layer": 1}, "layer_type must be one of"),
         (config_of("gemma3", rope_theta=1e6), {"layer": 1}, "layer_type must be one of"),
     ],
@@ -197,3 +198,31 @@ def test_deepseek_v4_rotates_the_end_of_the_head_with_yarn_only_where_it_compres
 def test_from_config_explains_what_is_wrong_with_the_layers(config, options, message):
     with pytest.raises(ValueError, match=rf"^\[Rotary.from_config\] .*{message}"):
         Rotary.from_config(config, **options)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *map(config_of, ("cohere2", "afmoe", "llama4", "bailing_hybrid", "mllama")),
+        config_of("exaone4", sliding_window=64),
+        config_of(global_head_dim=64),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_unlisted_layer_type_is_refused_where_the_type_matters(config):
+    with pytest.raises(ValueError, match=r"must be one of full_attention, .* but got 'global'"):
+        Rotary.from_config(config, layer_type="global")
+
+
+def test_any_layer_type_will_do_where_all_rotate_alike():
+    assert_same_rotation(Rotary.from_config(config_of("llama"), layer_type="global"), ROPE)
+
+
+def test_layers_of_llama_vision_that_attend_to_the_image_have_no_rope():
+    config = {"text_config": config_of("mllama_text_model", cross_attention_layers=[1])}
+    for index, expected in enumerate([ROPE, NONE, ROPE]):
+        assert_same_rotation(Rotary.from_config(config, layer=index), expected)
+    assert_same_rotation(Rotary.from_config(config, layer_type=FULL), ROPE)
+    assert_same_rotation(Rotary.from_config(config, layer_type="cross_attention"), NONE)
+    with pytest.warns(UserWarning, match="cross_attention_layers leaves some layers without RoPE"):
+        assert_same_rotation(Rotary.from_config(config), ROPE)

@@ -45,6 +45,23 @@ def _rotated_size(settings: Settings, kind: str) -> int:
     return int(_head_size(settings) * (1 if kind == "proportional" else share))
 
 
+def _check_share(settings: Settings, given: Settings, dims: int) -> None:
+    """A size and a share of the head must agree. Beside MLA's size, a share has no one meaning."""
+    sizes = [name for name in ("rope_dim", "rotary_dim") if settings.get(name) is not None]
+    shares = [name for name in keys.SHARE if given.get(name) is not None]
+    if not (sizes and shares) or settings.get("qk_rope_head_dim") is not None:
+        return
+    try:
+        head = _head_size(settings)
+    except ValueError:  # The size is enough.
+        return
+    if abs(head * (share := given.number(*keys.SHARE, zero=True)) - dims) >= 1:
+        refuse(
+            f"The config is ambiguous: {sizes[0]} is {dims}, "
+            f"but {shares[0]} is {share} of a head of {head}"
+        )
+
+
 def _start(settings: Settings, family: str, dims: int) -> int:
     if family not in families.COMPRESSED:
         return 0
@@ -92,9 +109,10 @@ def _is_adjacent(config: Config, section: Config, traditional: bool | None) -> b
         return traditional or Settings(config).flag("rope_traditional")
     given = Settings(section, config)
     votes = {
-        given.flag(name) == (name in keys.ADJACENT): name
+        place.flag(name) == (name in keys.ADJACENT): name
+        for place in map(Settings, given.layers)
         for name in keys.ADJACENT + keys.HALVES
-        if given.get(name) is not None
+        if place.get(name) is not None
     }
     if (style := config.get("rope_style")) is not None:
         if style not in ("half", "interleave", "interleaved"):
@@ -122,6 +140,7 @@ def _arguments(
 ) -> Arguments:
     model = model_at(whole, layer)
     if model is None or not has_rope(model):
+        keys.check_config((model or whole).config)  # An unknown key may turn RoPE on again.
         return _NO_ROPE
     check_understood(model)
     section = section_of(model, *layer)
@@ -137,6 +156,8 @@ def _arguments(
     settings = Settings(foremost, section, config, defaults)
 
     dims = _rotated_size(settings, kind)
+    if kind != "proportional":
+        _check_share(settings, Settings(section, config), dims)
     if dims % 2:
         refuse(f"The rotated part of a head must be of even size, but the config gives {dims}")
     if dims == 0:

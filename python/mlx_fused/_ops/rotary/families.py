@@ -29,6 +29,7 @@ ALIASES = {
         "gemma3": "shieldgemma2 t5gemma2 t5gemma2_decoder",
         "gemma4": "diffusion_gemma gemma4_unified",
         "glm4v": "glm46v glmga",
+        "mllama": "mllama_text_model",
         "modernbert": "modernbert-decoder",
         "persimmon": "fuyu",
         "phi3": "phi4_multimodal",
@@ -102,6 +103,7 @@ DEFAULTS = _table(
     # Which layers rotate.
     ("llama4 smollm3", {"no_rope_layer_interval": 4}),
     ("cohere2_moe", {"prefix_dense_sliding_window_pattern": 1}),
+    ("mllama", {"cross_attention_layers": list(range(3, 40, 5))}),
     ("olmo3", {"yarn_only_types": ["full_attention"]}),
     # M-RoPE.
     ("paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl", {"mrope_section": [16, 24, 24]}),

@@ -25,16 +25,20 @@ UNROTATED_INTERVAL = ("no_rope_layer_interval", "nope_layer_interval")
 # Lists with an entry for each layer.
 PER_LAYER = (*ROTATING_LAYERS, "layer_rope_theta", "rope_theta", "partial_rotary_factors")
 
-_ANYWHERE = {*BASE, *SHARE, *ADJACENT, *HALVES, "rotary_dim", "qk_rope_head_dim"}
+# The numbers that may be in the RoPE section or outside it, each with all of its names.
+IN_EITHER_PLACE = (BASE, SHARE, ("rotary_dim",), ("qk_rope_head_dim",))
+
+_ANYWHERE = {*ADJACENT, *HALVES, *(name for names in IN_EITHER_PLACE for name in names)}
 
 _IN_CONFIG = {
     *_ANYWHERE,
     *SECTIONS,
     *LOCAL_BASE,
+    *EMBEDDING,
     *PER_LAYER,
     *UNROTATED_INTERVAL,
     *("rope_scaling_layers", "yarn_only_types", "swa_qk_rope_head_dim", "rope_position_scale"),
-    *("compress_rope_theta", "rope_style"),
+    *("compress_rope_theta", "rope_style", "mla_use_nope", "use_dynamic_ntk"),
     # These leave the rotation of queries and keys as it is.
     *("use_mrope", "indexer_rope_interleave", "qk_nope_head_dim", "swa_qk_nope_head_dim"),
     *("alibi_bias_max", "rope_max_length"),
@@ -54,13 +58,22 @@ _IN_SECTION = {
 }
 
 _WORDS = {"rope", "rotary", "nope", "yarn", "ntk", "alibi"}
+# A key with one of these words adds something to plain RoPE, so it says nothing when it is off.
+_EXTRAS = {
+    *("nope", "yarn", "ntk", "alibi", "dynamic", "scale", "scaled", "scaling"),
+    *("fused", "fusion", "precision", "interleave", "interleaved"),
+}
 _SWITCH = re.compile(
     r"((attn_use|use|apply|enable)_)?(mem_)?(rope|rotary)(_enabled|(_pos\w*)?_emb(eddings?)?)?"
 )
 
 
+def _words(key: object) -> set[str]:
+    return set(re.findall("[a-z]+", str(key).lower()))
+
+
 def speaks_of_rope(key: object) -> bool:
-    return not _WORDS.isdisjoint(re.findall("[a-z]+", str(key).lower()))
+    return bool(_WORDS & _words(key))
 
 
 def is_switch(key: object) -> bool:
@@ -77,7 +90,8 @@ def refuse_unknown(key: object, place: str = "") -> NoReturn:
 
 def check_config(config: Config) -> None:
     for key, value in config.items():
-        unused = not value or (key, value) == ("rotary_scaling_factor", 1)
+        is_off = value in (None, "", {}) or (not value and _EXTRAS & _words(key))
+        unused = is_off or (key, value) == ("rotary_scaling_factor", 1)
         known = key in _IN_CONFIG or is_switch(key)
         if (speaks_of_rope(key) or value in ("nope", "alibi")) and not (known or unused):
             refuse_unknown(key)

@@ -9,6 +9,7 @@ from .sections import by_layer_type
 from .settings import Config, Settings, refuse
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_CHUNKED, _CROSS = "chunked_attention", "cross_attention"
 _WITHOUT_ATTENTION = (_LINEAR, "mamba", "conv", "conv_mixer", "recurrent", "mlp", "moe")
 _COMPRESSION = {0: _SLIDING, 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 _MAX_LAYERS = 4096
@@ -64,6 +65,13 @@ def _dense_layers(model: Model) -> list[int]:
     return list(range(int(settings.number("first_k_dense_replace", default=0, zero=True))))
 
 
+def _cross_layers(model: Model) -> list[int]:
+    """Llama 3.2 Vision's layers that attend to the image, without RoPE."""
+    if model.family != "mllama":
+        return []
+    return [int(index) for index in model.settings.numbers("cross_attention_layers")]
+
+
 def _count(model: Model) -> int:
     """How many layers to tell apart by their index. It is 0 if the config gives no reason to."""
     config, settings = model.config, model.settings
@@ -72,7 +80,7 @@ def _count(model: Model) -> int:
         lists.append(settings.entries("compress_ratios"))
     if length := next(filter(None, map(len, lists)), 0):
         return length
-    marked = [*_overrides(config), *_dense_layers(model)]
+    marked = [*_overrides(config), *_dense_layers(model), *_cross_layers(model)]
     scaled = settings.get("rope_scaling_layers") is not None
     if scaled or ((marked or _interval(model)) and config.get("num_hidden_layers")):
         return min(settings.integer("num_hidden_layers"), _MAX_LAYERS)
@@ -103,8 +111,10 @@ def _known_kind(model: Model, index: int | None) -> str | None:
         return None
     if index < len(listed := model.settings.entries("layer_types")):
         return str(listed[index])
+    if index in _cross_layers(model):
+        return _CROSS
     if model.family == "llama4" and model.config.get("attention_chunk_size", True):
-        return "chunked_attention" if _is_listed_to_rotate(model, index) else _FULL
+        return _CHUNKED if _is_listed_to_rotate(model, index) else _FULL
     ratios = model.settings.entries("compress_ratios")
     if model.family in families.COMPRESSED and index < len(ratios):
         ratio = Settings({"compress_ratios": ratios[index]}).integer("compress_ratios", zero=True)
@@ -128,11 +138,28 @@ def _possible_kinds(model: Model) -> list[str]:
     return [_FULL, _SLIDING]
 
 
+def _telling_kinds(model: Model) -> list[str]:
+    """The names that the family's or the config's rules go by. Without such rules, any will do."""
+    if model.family == "llama4":
+        return [_FULL, _CHUNKED, _SLIDING]
+    if model.family == "bailing_hybrid":
+        return [_FULL, _LINEAR]
+    if _cross_layers(model):
+        return [_FULL, _CROSS]
+    has_own_size = any(
+        model.settings.get(k) is not None for own in _OWN_SIZES.values() for k in own
+    )
+    return (
+        [_FULL, _SLIDING] if has_own_size or not _family_rotates(model, Layer(None, _FULL)) else []
+    )
+
+
 def _check_layer_type(model: Model, layer_type: str) -> None:
     kinds = [*by_layer_type(model), *map(str, model.settings.entries("layer_types"))]
     differ_by_type = any(map(model.settings.get, (*keys.LOCAL_BASE, "yarn_only_types")))
     if differ_by_type or model.family in families.COMPRESSED:
         kinds += _possible_kinds(model)
+    kinds = kinds or _telling_kinds(model)
     if kinds and layer_type not in kinds:
         known = ", ".join(dict.fromkeys(kinds))
         refuse(f"layer_type must be one of {known}, but got {layer_type!r}")
@@ -143,6 +170,9 @@ def _check_index(model: Model, index: int, layer_type: str | None) -> None:
     limit = len(listed) or model.config.get("num_hidden_layers")
     if isinstance(limit, int) and index >= limit:
         refuse(f"layer must be below the model's {limit} layers, but got {index}")
+    crossing = model.config.get("cross_attention_layers")
+    if isinstance(crossing, list | tuple) and index in crossing and not _cross_layers(model):
+        keys.refuse_unknown("cross_attention_layers")
     if listed and layer_type not in (None, listed[index]):
         refuse(f"layer_type must be that of layer {index}, {listed[index]}, but got {layer_type!r}")
 
@@ -172,6 +202,8 @@ def chosen_layers(model: Model, layer_type: str | None, index: int | None) -> li
 
 
 def _family_rotates(model: Model, layer: Layer) -> bool:
+    if (layer.kind == _CROSS and _cross_layers(model)) or layer.number in _cross_layers(model):
+        return False
     if layer.kind != _FULL or layer.number in _dense_layers(model):
         return _has_attention(model, layer.kind)
     if model.family in families.SLIDING_ONLY_IF_WINDOWED:
@@ -214,7 +246,7 @@ def reason_not_to_rotate(model: Model, layer: Layer) -> str:
         names = keys.ROTATING_LAYERS + keys.UNROTATED_INTERVAL
         return next(filter(model.config.get, names), model.family)
     if not _family_rotates(model, layer):
-        return model.family
+        return "cross_attention_layers" if _cross_layers(model) else model.family
     if by_layer_type(model).get(layer.kind, {}) is None:
         return f"A null RoPE section for {layer.kind}"
     return " or ".join(reasons_to_differ(model)) or f"A rotated size of 0 for {layer.kind}"

@@ -99,10 +99,13 @@ def _embedding_is_rotary(model: Model) -> bool | None:
 def has_rope(model: Model) -> bool:
     config, family, _ = model
     settings = Settings(config)
-    if settings.flag("alibi", "use_alibi"):
+    if settings.flag("alibi", "use_alibi") or str(settings.get(*keys.EMBEDDING)).lower() == "alibi":
         refuse("The config sets alibi, so the model has no RoPE; Rotary(0) rotates nothing")
     switches = [key for key, value in config.items() if keys.is_switch(key) and value is not None]
-    votes = {_embedding_is_rotary(model), *map(settings.flag, switches)}
+    embedding = next(filter(config.get, keys.EMBEDDING), None)
+    votes = {_embedding_is_rotary(model): embedding} | {settings.flag(k): k for k in switches}
+    if True in votes and False in votes:
+        refuse(f"The config is ambiguous: {votes[True]} turns RoPE on, but {votes[False]} off")
     if False in votes or settings.flag("mla_use_nope"):
         return False
     if family == "olmo_hybrid":

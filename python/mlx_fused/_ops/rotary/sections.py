@@ -1,6 +1,7 @@
 """Finds the RoPE section that applies to a layer."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from . import families, keys
@@ -24,11 +25,12 @@ def _merged(model: Model) -> Config:
                     f"The config is ambiguous: {name} is {merged[name]!r} in rope_parameters, "
                     f"but {value!r} in rope_scaling"
                 )
-    for name in ("rope_theta", "partial_rotary_factor"):
-        if None not in (merged.get(name), config.get(name)) and merged[name] != config[name]:
+    for name, other in (pair for names in keys.IN_EITHER_PLACE for pair in product(names, names)):
+        inside, outside = merged.get(name), config.get(other)
+        if None not in (inside, outside) and inside != outside:
             refuse(
-                f"The config is ambiguous: {name} is {merged[name]!r} in its RoPE section, "
-                f"but {config[name]!r} outside it"
+                f"The config is ambiguous: {name} is {inside!r} in its RoPE section, "
+                f"but {'' if other == name else f'{other} is '}{outside!r} outside it"
             )
     if not merged and model.family in families.NEEDS_SECTION:
         refuse(f"The config must give rope_parameters, since {model.family} has no plain default")
