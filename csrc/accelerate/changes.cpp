@@ -24,6 +24,10 @@ void for_each_setting(nb::handle module, Visit visit) {
   }
 }
 
+// Python gives a class a new number whenever it or one of its bases is changed. The number is
+// assigned by the next look-up of an attribute.
+unsigned long version_of_class(nb::handle module) { return Py_TYPE(module.ptr())->tp_version_tag; }
+
 }  // namespace
 
 Originals::Originals(nb::handle functions) {
@@ -62,6 +66,7 @@ void remember_settings(nb::handle module) {
     const mx::array* x = as_array(value);
     settings.append(x ? nb::cast(mx::array(*x)) : nb::borrow(value));
   });
+  settings.append(version_of_class(module));
   attributes_of(module)[settings_name()] = settings;
 }
 
@@ -70,7 +75,7 @@ bool has_same_settings(nb::handle module) {
   if (!settings) {
     return false;
   }
-  const Py_ssize_t count = PyList_GET_SIZE(settings);
+  const Py_ssize_t count = PyList_GET_SIZE(settings) - 1;
   Py_ssize_t next = 0;
   bool same = true;
   for_each_setting(module, [&](nb::handle value) {
@@ -82,7 +87,8 @@ bool has_same_settings(nb::handle module) {
       same = same && before && now && before->id() == now->id();
     }
   });
-  return same && next == count;
+  return same && next == count &&
+      PyLong_AsUnsignedLong(PyList_GET_ITEM(settings, count)) == version_of_class(module);
 }
 
 }  // namespace mlx_fused

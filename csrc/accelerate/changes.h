@@ -29,7 +29,7 @@ class Originals {
   std::vector<Function> functions_;
 };
 
-// Notes a module's attributes and arrays, in the module itself.
+// Notes a module's attributes, its arrays and the state of its class, in the module itself.
 void remember_settings(nb::handle module);
 
 // False if one has been set, updated or written to since, or if none were noted.

@@ -14,9 +14,10 @@
 namespace mlx_fused {
 namespace {
 
+// None if the module was given a hooked class by other means than accelerate.
 nb::object state_of(nb::handle module) {
   static const nb::handle name = interned("_mlx_fused");
-  return module.attr(name);
+  return nb::getattr(module, name, nb::none());
 }
 
 // `args` begins with the module.
@@ -111,7 +112,8 @@ struct AttentionHook {
         caches.add(item.second);
       }
     }
-    Watch watch = {nb::borrow<nb::dict>(state_of(args[0])), {}};
+    const nb::object status = state_of(args[0]);
+    Watch watch = {PyDict_Check(status.ptr()) ? nb::borrow<nb::dict>(status) : nb::dict(), {}};
     watch.note_obstacle(tracing ? "it runs inside a transform" : caches.obstacle());
     struct Scope {
       Watch* outer;

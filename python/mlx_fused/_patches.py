@@ -14,13 +14,15 @@ def is_from_mlx(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("mlx", "mlx_lm")
 
 
+def stock_of(cls: type) -> type:
+    """The class that ``accelerate`` made this one from, or else this one."""
+    stock: type = type.__getattribute__(cls, "__dict__").get("_stock_class", cls)
+    return stock
+
+
 def caller_of(cls: type) -> type:
     """The class whose ``__call__`` runs. A hook of ``accelerate`` computes what it hides."""
-    for one in cls.__mro__:
-        members = vars(one)
-        if "__call__" in members and members["__call__"] is not members.get("_mlx_fused_hook"):
-            return one
-    return cls
+    return next((one for one in stock_of(cls).__mro__ if "__call__" in vars(one)), cls)
 
 
 def is_method_of(cls: type, name: str, function: object) -> bool:

@@ -1,7 +1,11 @@
 """Whatever a user changes in a model, a cache or MLX still runs under accelerate."""
 
+import copy
 import functools
 import pickle
+from abc import ABC
+from contextlib import ExitStack
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -211,3 +215,143 @@ def test_from_module_refuses_a_patched_class(monkeypatch, module):
     monkeypatch.setattr(type(module), "__call__", halving(type(module).__call__))
     with pytest.raises(TypeError, match=r"RoPE\.__call__ has been patched"):
         Rotary.from_module(module)
+
+
+PARTS = {"attention": lambda a: a, "RoPE": lambda a: a.rope, "norm": lambda a: a.q_norm}
+
+
+def part_of(model, part, layer=0):
+    return PARTS[part](model.layers[layer].self_attn)
+
+
+def assigning(cls, name, value):
+    undo = ExitStack()
+    undo.callback(setattr, cls, name, getattr(cls, name))
+    setattr(cls, name, value)
+    return undo
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("patching", [assigning, mock.patch.object], ids=["assigned", "mock"])
+def test_patch_on_the_type_of_a_hooked_module_acts_as_on_a_stock_model(part, patching):
+    stock, model = small(), small()
+    unpatched, cls = run(stock)[0], type(part_of(stock, part))
+    with patching(cls, "__call__", halving(cls.__call__)):
+        expected = run(stock)[0]
+    assert not mx.allclose(expected, unpatched, atol=1e-3)
+
+    accelerate(model)
+    cls = type(part_of(model, part))
+    with patching(cls, "__call__", halving(cls.__call__)):
+        for act in (id, accelerate, restore):
+            act(model)
+            assert_close(run(model)[0], expected)
+    assert len(accelerate(model).fused) == run(model)[1] == 2
+    assert_close(run(model)[0], unpatched)
+
+
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_copy_keeps_a_subclass_of_a_hooked_class(monkeypatch, part, duplicate):
+    model = small()
+    accelerate(model)
+    module = part_of(model, part)
+
+    class Halved(type(module), ABC):
+        __qualname__ = "Halved"
+
+        def __call__(self, *arguments, **options):
+            return super().__call__(*arguments, **options) / 2
+
+    monkeypatch.setitem(globals(), "Halved", Halved)
+    module.__class__ = Halved
+    expected = run(model)[0]
+    assert not mx.allclose(expected, run(small())[0], atol=1e-3)
+    assert isinstance(module, type(part_of(model, part, 1)))
+    for act in (id, accelerate, restore):
+        act(model)
+        twin = duplicate(model)
+        assert isinstance(part_of(twin, part), Halved)
+        assert_close(run(twin)[0], expected)
+
+
+class ForgetfulRoPE(nn.RoPE):
+    def __getstate__(self):
+        return vars(self) | {"note": None}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_copy_takes_the_state_that_the_class_of_the_user_gives(duplicate):
+    model = small()
+    rope = part_of(model, "RoPE")
+    rope.__class__, rope.note = ForgetfulRoPE, "private"
+    accelerate(model)
+    twin = duplicate(model)
+    assert (part_of(twin, "RoPE").note, run(twin)[1]) == (None, 2)
+
+
+def rebuild_attention(model):
+    old = part_of(model, "attention")
+    model.layers[0].self_attn = type(old)(model.args).update(old.parameters())
+
+
+def rebuild_children(model):
+    attention = part_of(model, "attention")
+    attention.rope = type(attention.rope)(32, base=7.0)
+    attention.q_norm = type(attention.q_norm)(32)
+
+
+def rebuild_and_borrow_a_class(model):
+    rebuild_attention(model)
+    for part in PARTS:
+        part_of(model, part).__class__ = type(part_of(model, part, 1))
+
+
+@pytest.mark.parametrize(
+    "change", [rebuild_attention, rebuild_children, rebuild_and_borrow_a_class]
+)
+def test_module_built_from_a_hooked_class_runs_and_is_fused_in_its_turn(change):
+    stock, model = small(), small()
+    accelerate(model)
+    for one in (stock, model):
+        change(one)
+    expected = run(stock)[0]
+    assert_close(run(model)[0], expected)
+    for act, launches in ((accelerate, 2), (restore, 0)):
+        act(model)
+        assert run(model)[1] == launches
+        assert_close(run(model)[0], expected)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before accelerate", "after it"])
+@pytest.mark.parametrize("holder", ["property", "__getattr__", "class attribute"])
+def test_rope_setting_that_its_class_holds_is_never_stale(holder, early):
+    class TunedRoPE(nn.RoPE):
+        scale = 1.0
+
+    def hold():
+        if holder == "property":
+            TunedRoPE.scale = property(lambda self: knob[0])
+        elif holder == "__getattr__":
+            del TunedRoPE.scale
+            TunedRoPE.__getattr__ = lambda self, name: (
+                knob[0] if name == "scale" else nn.RoPE.__getattr__(self, name)
+            )
+
+    stock, model, knob = small(), small(), [1.0]
+    for one in (stock, model):
+        part_of(one, "RoPE").__class__ = TunedRoPE
+        del vars(part_of(one, "RoPE"))["scale"]
+    for act in (hold, lambda: accelerate(model))[:: 1 if early else -1]:
+        act()
+    before, knob[0] = run(model)[0], 0.25
+    if holder == "class attribute":
+        TunedRoPE.scale = 0.25
+    (got, launches), expected = run(model), run(stock)[0]
+    assert not mx.allclose(expected, before, atol=1e-3)
+    assert_close(got, expected)
+    assert launches == (2 if holder == "class attribute" else 1)

@@ -14,8 +14,9 @@ import mlx.core as mx
 
 from ..._extension import ext
 from ..._ops.rotary import Rotary
-from ..._patches import caller_of, function_of, is_from_mlx, is_method_of, is_native
+from ..._patches import caller_of, function_of, is_from_mlx, is_method_of, is_native, stock_of
 from . import caches
+from .classes import transparent_subclass
 
 # What a hooked module keeps for its hook: an attention module's status, a Rotary, or what a norm
 # adds to its weight.
@@ -29,6 +30,20 @@ class Ineligible(Exception):
     """Why a module cannot be fused."""
 
 
+def _check_settings_are_stored(module: Any) -> None:
+    """A hook notices a new value in a module or its class, but not one that code works out."""
+    import mlx.nn as nn
+
+    stock = stock_of(type(module))
+    read = caller_of(stock).__call__.__code__.co_names
+    for name in (*read, "__getattr__", "__getattribute__", "__getitem__"):
+        owner = next((cls for cls in stock.__mro__ if name in vars(cls)), object)
+        if owner in nn.Module.__mro__ or isinstance(value := vars(owner)[name], int | float | None):
+            continue
+        if not (is_from_mlx(owner) and is_method_of(owner, name, value)):
+            raise Ineligible(f"its {stock.__name__} takes {name} from its class")
+
+
 def _read_rope(module: Any) -> Rotary:
     name, owner = type(module).__name__, caller_of(type(module))
     if is_from_mlx(owner) and not is_method_of(owner, "__call__", owner.__call__):
@@ -36,9 +51,11 @@ def _read_rope(module: Any) -> Rotary:
     if not is_native("rope", mx.fast.rope):
         raise Ineligible("mx.fast.rope is patched")
     try:
-        return Rotary.from_module(module)
+        rotary = Rotary.from_module(module)
     except (TypeError, ValueError) as error:
         raise Ineligible(f"no Rotary describes its {name}") from error
+    _check_settings_are_stored(module)
+    return rotary
 
 
 def _read_norm(module: Any) -> float:
@@ -47,6 +64,7 @@ def _read_norm(module: Any) -> float:
     # A class or a patch of the user's has to run, even if it computes the same.
     if not (is_from_mlx(owner) and is_method_of(owner, "__call__", owner.__call__)):
         raise Ineligible("it is not MLX's or mlx-lm's own")
+    _check_settings_are_stored(module)
     is_vector = isinstance(weight, mx.array) and weight.ndim == 1
     if len(module) != 1 or not is_vector or not isinstance(getattr(module, "eps", None), float):
         raise Ineligible("it has more or less than a weight and an epsilon")
@@ -99,18 +117,15 @@ _blank.__module__ = "mlx_fused._accelerate.hooks"  # The name that pickles have 
 def _subclass(stock: Any, role: str) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         """Pickle finds classes by name, which would give the stock one."""
-        attributes = {name: value for name, value in vars(self).items() if name != _SETTINGS}
-        return _blank, (stock, role), attributes, None, iter(self.items())
+        make, arguments, *rest = stock.__reduce_ex__(self, max(protocol, 2))
+        if make.__name__ == "__newobj__":
+            make, arguments = _blank, (stock, role)
+        if rest and type(rest[0]) is dict:
+            rest[0] = {name: value for name, value in rest[0].items() if name != _SETTINGS}
+        return make, tuple(stock if one is type(self) else one for one in arguments), *rest
 
-    hook = _hooked_call(stock, role)
-    members = {
-        "__call__": hook,
-        "__reduce_ex__": __reduce_ex__,
-        "__module__": stock.__module__,
-        "_mlx_fused_hook": hook,
-        "_stock_class": stock,
-    }
-    return type(stock.__name__, (stock,), members)
+    members = {"__call__": _hooked_call(stock, role), "__reduce_ex__": __reduce_ex__}
+    return transparent_subclass(stock, members)
 
 
 def _set_state(module: Any, state: object) -> None:
@@ -120,20 +135,17 @@ def _set_state(module: Any, state: object) -> None:
 
 def _attach(module: Any, role: str, state: object) -> None:
     unhook(module)
+    object.__setattr__(module, "__class__", _subclass(module.__class__, role))
     if role == "attention":
         vars(module)[_STATE] = state
     else:
         _set_state(module, state)
-    object.__setattr__(module, "__class__", _subclass(module.__class__, role))
 
 
 def unhook(module: Any) -> None:
-    if stock := vars(type(module)).get("_stock_class"):
-        object.__setattr__(module, "__class__", stock)
-        # A subclass that the user made of a hooked class still reaches its hook.
-        if not hasattr(stock, "_stock_class"):
-            del vars(module)[_STATE]
-            vars(module).pop(_SETTINGS, None)
+    object.__setattr__(module, "__class__", stock_of(type(module)))
+    for name in (_STATE, _SETTINGS):
+        vars(module).pop(name, None)
 
 
 def _children(module: Any) -> list[Any]:
