@@ -2,6 +2,8 @@
 
 import sys
 import types
+from collections import OrderedDict, deque
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,7 +14,7 @@ from mlx_lm.models import llama
 import architectures
 from helpers import primitives
 from mlx_fused import accelerate
-from small_models import small, tokens
+from small_models import assert_close, small, tokens
 
 
 class Wrapper(nn.Module):
@@ -186,3 +188,79 @@ def test_only_a_norm_that_commutes_with_the_rotation_is_fused(
     outcome = architectures.check(model)
     assert outcome.difference < max(architectures.TOLERANCE, 8 * mx.finfo(dtype).eps)
     assert outcome.launches == len(outcome.report.fused) == fused
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_layers_of_another_package_are_reported_with_its_caches_and_fuse_with_those_of_mlx_lm(
+    monkeypatch, wrapped
+):
+    class Plain(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        layers = property(lambda self: self.inner.layers)
+
+        def __call__(self, tokens, cache):
+            return self.inner(tokens, cache=cache)
+
+    beside = types.SimpleNamespace(make_prompt_cache=lambda model: [OwnCache(), OwnCache()])
+    monkeypatch.setitem(sys.modules, "engine.models.cache", beside)
+    model = small("llama")
+    theirs = type("Model", (llama.Model,), {"__module__": "engine.models.llama.language"})
+    model.__class__ = type("Mine", (theirs,), {})
+    report = accelerate(Plain(model) if wrapped else model)
+    assert (report.fused, reasons(report)) == ([], {"it is given no cache of a known class"})
+    assert (launches(model, [OwnCache(), OwnCache()]), launches(model)) == (0, 2)
+
+
+class Observer(nn.Module):
+    def __init__(self, inner, interrupts):
+        super().__init__()
+        self.inner, self.interrupts = inner, interrupts
+        self.total, self.pair = mx.array(0.0), (mx.array(0), [])
+        self.nested, self.queue = OrderedDict(a=[mx.array(0)], b=set()), deque([1], 1)
+        self.record = types.SimpleNamespace(calls=0)
+
+    def __call__(self, x):
+        self.total += x.sum((0, 1))  # This changes its shape too.
+        count, seen = self.pair
+        count += 1
+        seen.append(x)
+        self.nested["a"][0] += 1
+        self.nested["b"].add(1)
+        self.nested.move_to_end("a")
+        self.queue.append(2)
+        self.record.calls += 1
+        if self.interrupts:
+            raise KeyboardInterrupt
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+def test_trial_leaves_arrays_and_containers_as_they_were(interrupts):
+    def contents():
+        return repr([one.total, one.pair, one.nested, one.queue, one.record])
+
+    model = small()
+    attention = model.layers[0].self_attn
+    one = attention.o_proj = Observer(attention.o_proj, interrupts)
+    before, total = contents(), one.total
+    with pytest.raises(KeyboardInterrupt) if interrupts else nullcontext():
+        assert len(accelerate(model).fused) == 2
+    assert contents() == before
+    assert one.total is total
+
+
+@pytest.mark.parametrize("prompt", [0, 5])
+def test_trial_does_not_advance_a_cache_that_is_in_use(device, prompt):
+    stock, model = small(), small()
+    accelerate(model)
+    stock_cache, live = (caches.make_prompt_cache(one) for one in (stock, model))
+    model.make_cache = lambda: live
+    for length in (prompt, 1, 1) if prompt else ():
+        mx.eval(stock(tokens(1, length), cache=stock_cache), model(tokens(1, length), cache=live))
+    assert len(accelerate(model).fused) == 2
+    assert [one.offset for one in live] == [one.offset for one in stock_cache]
+    for length in (1, 2, 1):
+        assert_close(model(tokens(1, length), live), stock(tokens(1, length), stock_cache))

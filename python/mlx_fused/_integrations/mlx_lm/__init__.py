@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import hooks, trial
+from .snapshot import Snapshot
 
 # caches.py repeats the bookkeeping of these releases.
 _MLX_LM_SERIES = "0.32."
+
+# A layer with this obstacle keeps its hooks, since its caller may yet bring mlx-lm's caches.
+_OTHER_CACHE = "it is given no cache of a known class"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ def accelerate(model: Any) -> Report:
 
     The model is changed in place, and its parameters are not. Any single call that cannot be
     fused runs as before, and so does any code that you patch. Calling this twice is harmless. If
-    it raises, the model is as it was.
+    it raises, the model is as it was. To find out what fuses, it runs the model's code three times
+    on a dummy token, and then puts the model's state back.
 
     Returns:
         A report that prints as a summary. ``report.fused`` lists the paths of the modules that a
@@ -57,7 +62,9 @@ def accelerate(model: Any) -> Report:
     """
     named = _modules("accelerate", model)
     version = _mlx_lm_version()
-    with trial.undoing(list(named.values()), only_on_failure=True):
+    with Snapshot() as on_failure:
+        for module in named.values():
+            on_failure.note(module)
         restore(model)
         layers: dict[str, hooks.Layer] = {}
         skipped: dict[str, str] = {}
@@ -76,8 +83,9 @@ def accelerate(model: Any) -> Report:
         for path, layer in layers.items():
             if obstacle := obstacles[path]:
                 skipped[path] = obstacle
-            else:
+            if obstacle in (None, _OTHER_CACHE):
                 layer.hook()
+        on_failure.pop_all()
     return Report([path for path in layers if path not in skipped], skipped)
 
 

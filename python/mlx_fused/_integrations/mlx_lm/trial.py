@@ -5,14 +5,13 @@ cache that it is given. Only running it shows that.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import mlx.core as mx
 
 from .hooks import Layer
+from .snapshot import Snapshot
 
 # By the path of a layer: why it is not fused, or None if it is.
 Obstacles = dict[str, str | None]
@@ -21,44 +20,31 @@ Obstacles = dict[str, str | None]
 _STEPS = 3
 
 
-@contextmanager
-def undoing(modules: list[Any], *, only_on_failure: bool = False) -> Iterator[None]:
-    """Gives the modules their classes, attributes and items back after the block."""
-    saved = [(module, type(module), dict(vars(module)), dict(module)) for module in modules]
-    failed = True
-    try:
-        yield
-        failed = False
-    finally:
-        for module, cls, attributes, items in saved if failed or not only_on_failure else ():
-            object.__setattr__(module, "__class__", cls)
-            for now, before in ((vars(module), attributes), (module, items)):
-                for name in dict.keys(now) - before.keys():
-                    del now[name]
-                dict.update(now, before)
-
-
-def _usual_cache(model: Any) -> Any:
-    """What the model's own package would make for it. mlx-vlm has cache classes of its own."""
+def _cache_maker(modules: list[Any]) -> Callable[[Any], Any]:
+    """That of the first module whose package has one. mlx-vlm has cache classes of its own."""
     from mlx_lm.models.cache import make_prompt_cache
 
-    package = type(model).__module__
-    while package := package.rpartition(".")[0]:
-        if own := getattr(sys.modules.get(f"{package}.cache"), "make_prompt_cache", None):
-            return own(model)
-    return make_prompt_cache(model)
+    for package in (cls.__module__ for module in modules for cls in type(module).__mro__):
+        while package := package.rpartition(".")[0]:
+            if own := getattr(sys.modules.get(f"{package}.cache"), "make_prompt_cache", None):
+                return cast(Callable[[Any], Any], own)
+    return cast(Callable[[Any], Any], make_prompt_cache)
 
 
-def _run(model: Any, make_cache: Callable[[], Any], layers: Mapping[str, Layer]) -> Obstacles:
-    modules = model.modules()
-    with undoing(modules):
-        for module in modules:
+def _run(named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer]) -> Obstacles:
+    """Runs the model at `path` with the caches that are usual for the one at `maker`."""
+    way = [p for p in named if _contains(maker, p) and _contains(p, next(iter(layers)))]
+    make_cache = _cache_maker([named[p] for p in sorted(way, key=len)])
+    with Snapshot() as snapshot:
+        for module in named.values():
+            snapshot.protect(module)
+        for module in named.values():
             vars(module)["_training"] = False  # Dropout would draw from the random state.
-        cache = make_cache()
+        cache = snapshot.protect(make_cache(named[maker]))  # It may be one that is in use.
         for _ in range(_STEPS):
-            statuses = {path: layer.hook() for path, layer in layers.items()}
-            model(mx.zeros((1, 1), mx.int32), cache=cache)
-    return {path: None if one["fused"] else one["obstacle"] for path, one in statuses.items()}
+            statuses = {p: layer.hook() for p, layer in layers.items()}
+            named[path](mx.zeros((1, 1), mx.int32), cache=cache)
+    return {p: None if one["fused"] else one["obstacle"] for p, one in statuses.items()}
 
 
 def _contains(outer: str, inner: str) -> bool:
@@ -79,7 +65,7 @@ def find_obstacles(named: Mapping[str, Any], layers: Mapping[str, Layer]) -> Obs
         makers = [p for p in models if _contains(p, path) and hasattr(named[p], "make_cache")]
         for maker in dict.fromkeys([*makers, path]) if inside else ():
             try:
-                obstacles |= _run(named[path], partial(_usual_cache, named[maker]), inside)
+                obstacles |= _run(named, path, maker, inside)
                 break
             except Exception as error:  # The report names it, unless a model further in runs.
                 why = f"a trial step raised {type(error).__name__}: {error}".partition("\n")[0]
