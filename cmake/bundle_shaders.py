@@ -1,7 +1,7 @@
-"""Bundle the Metal shaders into one self-contained source, and embed it in a C++ header.
+"""Bundle the Metal shaders into self-contained sources.
 
-Both routes to a Metal library compile this bundle: Xcode's compiler when the package is built,
-and MLX at first use when there was no such compiler.
+Xcode's compiler gets one source with all families when the package is built. A C++ header embeds
+one source for each family, which MLX compiles at its first use when there was no such compiler.
 
 usage: bundle_shaders.py SOURCE_ROOT OUTPUT_FOLDER
 """
@@ -35,18 +35,25 @@ def interface_kernel(root: Path) -> str:
 
 def bundle(root: Path, folder: Path) -> None:
     marker = interface_kernel(root)
-    seen: set[str] = set()
-    families = (path.relative_to(root) for path in sorted(root.glob("kernels/*/kernels.metal")))
-    source = "".join(inline(root, path.as_posix(), seen) for path in families)
-    source += f"\n[[kernel]] void {marker}() {{}}\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "mlx_fused.metal").write_text(source, encoding="ascii")
-    (folder / "mlx_fused_shaders.h").write_text(
+    families = [path.parent.name for path in sorted(root.glob("kernels/*/kernels.metal"))]
+
+    def source_of(*names: str) -> str:
+        seen: set[str] = set()
+        return "".join(inline(root, f"kernels/{name}/kernels.metal", seen) for name in names)
+
+    files = {f"{name}.metal": source_of(name) for name in families}
+    entries = "".join(
+        f'{{"{name}", R"{DELIMITER}({source_of(name)}){DELIMITER}"}},\n' for name in families
+    )
+    files["mlx_fused.metal"] = f"{source_of(*families)}\n[[kernel]] void {marker}() {{}}\n"
+    files["mlx_fused_shaders.h"] = (
         "#pragma once\n"
         f'constexpr const char* kInterfaceKernel = "{marker}";\n'
-        f'constexpr const char* kShaderSource = R"{DELIMITER}({source}){DELIMITER}";\n',
-        encoding="ascii",
+        f"constexpr struct {{ const char *family, *text; }} kShaderSources[] = {{\n{entries}}};\n"
     )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="ascii")
 
 
 if __name__ == "__main__":

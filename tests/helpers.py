@@ -5,6 +5,7 @@ import re
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_fused._extension import ext
 from mlx_fused._tools.verify.arrays import bits_of
@@ -37,6 +38,15 @@ def same_bits(a, b):
 def distance(a, b):
     assert a.shape == b.shape
     return mx.abs(a.astype(mx.float32) - b.astype(mx.float32)).max().item()
+
+
+def huge(*shape):
+    return mx.broadcast_to(mx.array(0.0), shape)
+
+
+def refused(op, arguments, kind, message):
+    with pytest.raises(kind, match=rf"^\[{op.__name__}\] .*{message}"):
+        op(**arguments)
 
 
 def address(x):

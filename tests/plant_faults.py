@@ -19,6 +19,12 @@ MOE, ADDRESS = "kernels/moe/gpu.h", "kernels/paged/address.h"
 LAUNCHER, PIPELINES = "csrc/backend/metal.cpp", "csrc/backend/metal_shaders.cpp"
 PLAN, PRIMITIVE = "csrc/ops/rope/plan.cpp", "csrc/ops/rope/primitive.cpp"
 
+STEP, ATTEND, MERGE, TASKS = (
+    f"kernels/attention/{name}.h" for name in ("step", "gpu", "gpu_merge", "tasks")
+)
+TILE, ROWS = "kernels/common/gpu/tile.h", "kernels/paged/gpu_read.h"
+ATTENTION_PLAN = "csrc/ops/attention/plan.cpp"
+
 BARRIER = "  synchronize_threadgroup();\n"
 SIMD_SUM = "squares = sum_over_simdgroup(squares);"
 
@@ -62,6 +68,45 @@ FAULTS = {
     ),
     "shader: wrong sign": (LANE, "cos, -sin)", "cos, sin)"),
     "shader: read past a table": (LANE, "pairs - 1)", "pairs + 7)"),
+    "attention: CUDA's lanes": (
+        TILE,
+        "lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2",
+        "lane / 4, lane % 4",
+    ),
+    "attention: wrong bit for a row": (TILE, "kRowBit1 = 4", "kRowBit1 = 8"),
+    "attention: swapped operands": (TILE, "(upper, a, b, upper)", "(upper, b, a, upper)"),
+    "attention: no barrier after the votes": (STEP, BARRIER, ""),
+    "attention: no barrier before the values": (ATTEND, f"own);\n  {BARRIER}", "own);\n"),
+    "attention: no barrier between merges": (MERGE, f"  {BARRIER}  }}\n", "  }\n"),
+    "attention: one set of notes": (ATTEND, "step % 2 *", "step % 1 *"),
+    "attention: only some lanes vote": (
+        STEP,
+        "passed = any_in_simdgroup(passed)",
+        "passed = passed || any_in_simdgroup(passed)",
+    ),
+    "attention: sums are not faded": (STEP, "state.sums[f][i / 2].at[i % 2] *= fade", "(void)f"),
+    "attention: unseen rows are read": (
+        TASKS,
+        "key < task.keys.end ? key",
+        "key <= task.keys.end ? key",
+    ),
+    "attention: window off by one": (
+        TASKS,
+        "clamped(end - a.window,",
+        "clamped(end - a.window + 1,",
+    ),
+    "attention: unwritten scratch is merged": (
+        MERGE,
+        "spans_of(a, sequence).count}",
+        "spans_of(a, sequence).count + 1}",
+    ),
+    "attention: scale of the wrong row": (ROWS, "spot.row / 4 * 4 + k / 2", "k / 2"),
+    "attention: too little scratch": (ATTENTION_PLAN, "queries)) + queries)", "queries)) - 1)"),
+    "copy_blocks: block past the pool": (
+        "kernels/blocks/args.h",
+        "target < g.blocks",
+        "target <= g.blocks",
+    ),
     "invalid Metal: double": (MOE, "float total = 0.0f", "double total = 0.0"),
     "invalid Metal: no address space": (BODY, "MF_SHARED Bits* row =", "Bits* row ="),
     "invalid Metal: reserved name": (MOE, "float total = 0.0f", "float quad = 0.0f, total = quad"),
@@ -80,7 +125,7 @@ FAULTS = {
     "launcher: pipeline looked up each time": (
         PIPELINES,
         "return found->second",
-        "return make_pipeline(key)",
+        "return make_pipeline(key, launch.family)",
     ),
     "launcher: output bound as an input": (
         LAUNCHER,
@@ -131,6 +176,7 @@ FAULTS = {
 TESTS = [
     ["tests/ops/test_cases.py", "-k", "emulator"],
     ["tests/emulator/test_metal.py"],
+    ["tests/ops/test_attention.py", "-k", "emulator"],
     ["tests/ops/test_large.py", "-k", "emulator"],
 ]
 

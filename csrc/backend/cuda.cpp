@@ -64,7 +64,7 @@ class CudaBackend : public Backend {
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       if (const mx::array* x = launch.bindings[i].array) {
         buffers[i] = mx::gpu_ptr<void>(*x);
-        declare(encoder, *x, launch.bindings[i].written || launch.bindings[i].is_pool);
+        declare(encoder, *x, launch.bindings[i].written);
       }
     }
     for (const mx::array& x : launch.after) {

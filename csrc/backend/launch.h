@@ -44,6 +44,7 @@ struct Work {
 };
 
 struct Launch {
+  std::string_view family;  // Its folder in kernels.
   std::string_view kernel;  // A string literal, which a back end may keep.
   ElementType type = ElementType::none;
   std::span<const std::byte> constants = {};  // A struct of uint32_t that Metal specialises for.

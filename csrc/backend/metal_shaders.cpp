@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "csrc/backend/metallib.h"
-#include "mlx_fused_shaders.h"  // Generated: kShaderSource and kInterfaceKernel.
+#include "mlx_fused_shaders.h"  // Generated: kShaderSources and kInterfaceKernel.
 
 namespace mlx_fused {
 namespace {
@@ -45,7 +45,9 @@ MTL::Library* load(const std::string& path, const std::string& op, const char* m
 
 std::string MetalShaders::describe() {
   const std::lock_guard lock(mutex_);
-  library();
+  for (const auto& source : kShaderSources) {
+    library(source.family);
+  }
   return path_.empty() ? "compiled at first use from embedded source" : path_;
 }
 
@@ -68,7 +70,7 @@ MTL::ComputePipelineState* MetalShaders::pipeline(const Launch& launch) {
   const std::lock_guard lock(mutex_);
   auto found = pipelines_.find(key);
   if (found == pipelines_.end()) {
-    found = pipelines_.emplace(key, make_pipeline(key)).first;
+    found = pipelines_.emplace(key, make_pipeline(key, launch.family)).first;
   }
   return found->second;
 }
@@ -81,16 +83,21 @@ size_t MetalShaders::Hash::operator()(const Key& key) const {
   return hash;
 }
 
-MTL::Library* MetalShaders::library() {
-  if (!library_) {
-    library_ = path_.empty()
-        ? gpu().get_library(kInterfaceKernel, [] { return std::string(kShaderSource); })
-        : load(path_, "[mlx_fused]", kMend);
+MTL::Library* MetalShaders::library(std::string_view family) {
+  if (!path_.empty()) {
+    return library_ ? library_ : library_ = load(path_, "[mlx_fused]", kMend);
   }
-  return library_;
+  // Each family is compiled apart, so that a user neither waits for nor depends on the others.
+  for (const auto& source : kShaderSources) {
+    if (family == source.family) {
+      return gpu().get_library(
+          std::string(kInterfaceKernel) + source.family, [&] { return std::string(source.text); });
+    }
+  }
+  throw std::runtime_error("[mlx_fused] There is no family named " + std::string(family) + ".");
 }
 
-MTL::ComputePipelineState* MetalShaders::make_pipeline(const Key& key) {
+MTL::ComputePipelineState* MetalShaders::make_pipeline(const Key& key, std::string_view family) {
   constexpr const char* kSuffixes[] = {"", "_float32", "_float16", "_bfloat16"};
   const std::string name = std::string(key.kernel) + kSuffixes[size_t(key.type)];
   // MLX caches a pipeline by this text alone.
@@ -100,7 +107,7 @@ MTL::ComputePipelineState* MetalShaders::make_pipeline(const Key& key) {
     unique_name += "_" + std::to_string(key.constants[i]);
     constants.emplace_back(&key.constants[i], MTL::DataType::DataTypeUInt, i);
   }
-  return gpu().get_kernel(name, library(), unique_name, constants);
+  return gpu().get_kernel(name, library(family), unique_name, constants);
 }
 
 }  // namespace mlx_fused

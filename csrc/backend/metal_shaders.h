@@ -41,12 +41,12 @@ class MetalShaders {
   };
 
   // The caller of these two holds the mutex.
-  MTL::Library* library();
-  MTL::ComputePipelineState* make_pipeline(const Key& key);
+  MTL::Library* library(std::string_view family);
+  MTL::ComputePipelineState* make_pipeline(const Key& key, std::string_view family);
 
   std::mutex mutex_;
   std::string path_;
-  MTL::Library* library_ = nullptr;
+  MTL::Library* library_ = nullptr;                                      // Of the .metallib.
   std::unordered_map<Key, MTL::ComputePipelineState*, Hash> pipelines_;  // MLX owns them.
 };
 

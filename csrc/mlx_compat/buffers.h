@@ -42,8 +42,16 @@ inline bool is_last_use(const mx::array& input, const Arrays& inputs, Arrays& ou
   return donatable;
 }
 
-// A lazy copy that nothing else shares. It takes the buffer over if nothing else refers to it.
-// mx::copy would share the buffer, and mx::full alone would keep a broadcast's strides.
+// Whether the host can read `x` at once, and had better. On CUDA, MLX keeps buffers of up to 8
+// bytes in the host's memory, where each read by a kernel takes microseconds.
+inline bool is_tiny_and_known(const mx::array& x) {
+  constexpr size_t kTiny = 8;
+  return x.status() == mx::array::available && x.size() > 0 && x.nbytes() <= kTiny &&
+      x.buffer_size() <= kTiny;
+}
+
+// A lazy copy that nothing else shares. On the CPU it takes the buffer over if nothing else refers
+// to it. mx::copy would share the buffer, and mx::full alone would keep a broadcast's strides.
 inline mx::array private_copy(const mx::array& x, mx::Stream stream) {
   const bool dense = x.status() != mx::array::unscheduled && x.flags().row_contiguous;
   return mx::full(x.shape(), dense ? x : mx::contiguous(x, false, stream), stream);

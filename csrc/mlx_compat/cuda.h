@@ -29,11 +29,11 @@ inline void allocate_device_memory(mx::array& out, mx::Stream stream) {
   }
 }
 
-// Orders the next kernel after the last writer of `x`, which MLX does for an output too. An input's
-// whole size counts towards the point at which MLX ends a graph, so a pool is declared as an output
-// even where it is only read.
-inline void declare(mx::cu::CommandEncoder& encoder, const mx::array& x, bool as_output) {
-  if (as_output) {
+// Orders the next kernel after the last writer of `x`, which MLX does for an output too. Declaring
+// a pool as an input as well would count its whole size towards the point at which MLX ends a
+// graph.
+inline void declare(mx::cu::CommandEncoder& encoder, const mx::array& x, bool written) {
+  if (written) {
     encoder.set_output_array(x);
   } else {
     encoder.set_input_array(x);

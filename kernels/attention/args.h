@@ -84,6 +84,7 @@ struct Batch {
   IndexArray cu_seqlens;
   IndexArray kv_starts;
   Paging paging;
+  int64_t known_lengths[2];  // They take the place of kv_lens if that is no array.
   int64_t window;
   uint32_t sequences;
   uint32_t tokens;
@@ -141,7 +142,7 @@ struct Args {
   Splitting splitting;
   Share share;
 };
-static_assert(sizeof(Args) == 504, "host and device must agree");
+static_assert(sizeof(Args) == 520, "host and device must agree");
 
 // clang-format off
 // The shapes of the GPU kernel, as X(the features of V that a lane sums, columns, registers). The

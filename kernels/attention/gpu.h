@@ -101,13 +101,18 @@ MF_FUNC void take_steps(
   share_queries<S>(w, b.q, a, task, lane.tid);
   note_rows(w, a, lane.tid, first);
   synchronize_threadgroup();
+  Keys<S> keys = {};
+  if (S::kFetchesAhead) {
+    fetch_keys<S>(keys, w, a, lane, 0);
+  }
   const Range seen_by_all = {
       w.seen[task.columns.end - task.columns.begin - 1].begin, w.seen[0].end};
 
   for (uint32_t step = 0, key = task.keys.begin; key < task.keys.end; ++step, key += kStepKeys) {
-    Keys<S> keys = {};
     ValuePieces<S> values = {};
-    fetch_keys<S>(keys, w, a, lane, 0);
+    if (!S::kFetchesAhead) {
+      fetch_keys<S>(keys, w, a, lane, 0);
+    }
     if (S::kHasRoomForBoth) {
       fetch_values<S>(values, for_step(w, step), a, lane, 0);
     }
@@ -126,6 +131,9 @@ MF_FUNC void take_steps(
     note_rows(for_step(w, step + 1), a, lane.tid, next);
     next = look_up_key(b.indices, a, task, key + 2 * kStepKeys + own);
     synchronize_threadgroup();
+    if (S::kFetchesAhead) {
+      fetch_keys<S>(keys, w, a, lane, 0);
+    }
     add_values<S>(state, values, for_step(w, step), a, lane);
   }
 }

@@ -21,11 +21,14 @@ struct Shape {
     kFeatures = kFeaturesPerLane,
     kColumns = kColumnCount,
     kTiles = kColumns / 8,
-    kRunLength = kFeatures < 8 ? kFeatures : 8,  // Of V.
+    kRunLength = kFeatures < T::kWidth ? kFeatures : T::kWidth,  // Of V.
     // A lane reads V in pieces of eight keys, and holds as many at once as fill 32 registers.
     kPieces = 2 * kFeatures / kRunLength,
-    kHeldPieces = kRunLength < T::kWidth ? 2 : 1,
-    kHasRoomForBoth = kTiles == 1 && kRunLength < T::kWidth,
+    kHeldPieces = kFeatures < T::kWidth ? 2 : 1,
+    // The narrowest shapes have the registers to fetch V together with K.
+    kHasRoomForBoth = kTiles == 1 && kFeatures < T::kWidth,
+    // The widest leave a GPU few threads to turn to while one waits, so they fetch K a step ahead.
+    kFetchesAhead = kTiles == 8,
   };
 };
 
@@ -115,7 +118,8 @@ MF_FUNC Scores<S> multiply_keys(
   for (uint32_t first = 0;;) {
     MF_UNROLL
     for (uint32_t r = 0; r < AlongRow<T>::kRuns; ++r) {
-      if (w.keys.bits || first + 32 * r < a.k_size) {
+      // There is an even number of operands, so two products go without a branch between them.
+      if (r < 2 || first / 32 + r / 2 * 2 < a.share.layout.operands) {
         const Operand queries = operand_at<S>(w.queries, a, first / 32 + r);
         const Run<T, 8> top = run_from(keys.of[0], w.keys.bits, r);
         const Run<T, 8> bottom = run_from(keys.of[1], w.keys.bits, r);

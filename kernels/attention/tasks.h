@@ -1,5 +1,5 @@
-// Divides a batch into tasks, for every back end. The host never sees the lengths, so each worker
-// reads them and finds its own tasks. The index arrays may hold anything.
+// Divides a batch into tasks, for every back end. The host never waits for the lengths, so each
+// worker reads them and finds its own tasks. The index arrays may hold anything.
 //
 // A column's bits depend only on its sequence's steps and spans, and those on that sequence alone.
 // How columns are grouped into tasks, and tasks dealt out to workers, changes nothing.
@@ -43,13 +43,14 @@ MF_FUNC Sequence read_sequence(IndexBuffers b, const MF_CONSTANT Batch& a, uint3
   Sequence sequence = {segment - 1, first_row_of(b, a, segment), 0, {0, 0}, 0};
   int64_t length = 0;
   if (sequence.index < a.sequences) {
-    length = read_index(b.kv_lens, a.kv_lens, sequence.index);
+    length = a.kv_lens.type == kNoIndex ? a.known_lengths[sequence.index]
+                                        : read_index(b.kv_lens, a.kv_lens, sequence.index);
     sequence.keys.begin = clamped(read_index(b.kv_starts, a.kv_starts, sequence.index), a.capacity);
   }
   const uint32_t end_row = first_row_of(b, a, segment + 1);
   sequence.queries = end_row - smaller(sequence.first_row, end_row);
   sequence.keys.end = clamped(length, a.capacity);
-  sequence.position = (length < 0 ? 0 : length) - sequence.queries;
+  sequence.position = (length < 0 ? 0 : length) - larger(sequence.queries, 1);
   return sequence;
 }
 
@@ -81,11 +82,14 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
       divide_up(sequence.keys.end - smaller(begin, sequence.keys.end), kStepKeys);
   Spans spans = {begin, steps * kStepKeys, 1};
   if (queries > 0 && queries <= kFewQueries && steps > queries * kFewestSteps) {
-    const uint32_t most =
-        a.splitting.most_spans * kQueriesWithAllSpans / larger(queries, kQueriesWithAllSpans);
-    const uint32_t usual =
-        smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
-    const uint32_t each = larger(queries * usual, divide_up(steps, most));
+    uint32_t each =
+        queries * smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
+    // The test spares a short sequence two divisions.
+    if (steps > kUsualSteps * a.splitting.most_spans) {
+      const uint32_t most =
+          a.splitting.most_spans * kQueriesWithAllSpans / larger(queries, kQueriesWithAllSpans);
+      each = larger(each, divide_up(steps, most));
+    }
     spans.keys = each * kStepKeys;
     spans.count = divide_up(steps, each);
   }
@@ -179,8 +183,8 @@ MF_FUNC bool next_task(
   uint32_t span = 0;
   if (!a.share.prompts) {
     const uint32_t all = sequence.queries <= kFewQueries ? sequence.queries * a.group.value : 0;
-    const uint32_t tiles = larger(divide_up(all, a.share.columns), 1);
-    span = worker.next / tiles;
+    const uint32_t tiles = all > a.share.columns ? divide_up(all, a.share.columns) : 1;
+    span = tiles > 1 ? worker.next / tiles : worker.next;
     if (all == 0 || span >= spans.count) {
       return false;
     }

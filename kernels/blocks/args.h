@@ -11,9 +11,13 @@ namespace blocks {
 enum : uint32_t { kSources, kTargets, kFirstPool, kPoolsInLaunch = 24, kBlockAxes = 4 };
 enum : uint32_t { kBuffers = kFirstPool + kPoolsInLaunch };
 
-struct Buffers {
+struct Pairs {
   const MF_DEVICE uint8_t* sources;
   const MF_DEVICE uint8_t* targets;
+};
+
+struct Buffers {
+  Pairs pairs;
   MF_DEVICE uint8_t* pools[kPoolsInLaunch];
 };
 
@@ -42,8 +46,7 @@ struct Move {
   int64_t to;
 };
 
-MF_FUNC Move
-find_move(const MF_THREAD Buffers& b, const MF_CONSTANT Args& a, uint32_t pool, uint32_t pair) {
+MF_FUNC Move find_move(Pairs b, const MF_CONSTANT Args& a, uint32_t pool, uint32_t pair) {
   const uint64_t source = uint64_t(read_index(b.sources, a.sources, pair));
   const uint64_t target = uint64_t(read_index(b.targets, a.targets, pair));
   const MF_CONSTANT Geometry& g = a.pools[pool];

@@ -13,12 +13,12 @@ MF_FUNC void copy_piece(MF_DEVICE uint8_t* at, Move move) {
 
 // A threadgroup's position is its pair, its share of the block, and its pool.
 MF_FUNC void copy_thread(
-    const MF_THREAD Buffers& b, const MF_CONSTANT Args& a, uint3 group, uint32_t tid) {
+    Pairs pairs, MF_DEVICE uint8_t* pool, const MF_CONSTANT Args& a, uint3 group, uint32_t tid) {
   const MF_CONSTANT Geometry& g = a.pools[group.z];
-  const Move move = find_move(b, a, group.z, group.x);
+  const Move move = find_move(pairs, a, group.z, group.x);
   const uint32_t end = move.from == move.to ? 0 : g.pieces;
   for (uint32_t piece = group.y * kMaxThreads + tid; piece < end; piece += a.threads) {
-    MF_DEVICE uint8_t* at = b.pools[group.z] + offset_of_piece(g, piece);
+    MF_DEVICE uint8_t* at = pool + offset_of_piece(g, piece);
     if (g.piece_bytes == 16) {
       copy_piece<uint4>(at, move);
     } else if (g.piece_bytes == 8) {

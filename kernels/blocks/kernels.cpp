@@ -15,7 +15,7 @@ void copy_blocks(const CpuTask& task, uint32_t begin, uint32_t end) {
   for (uint32_t unit = begin; unit < end; ++unit) {
     const uint32_t pool = unit / a.pairs;
     const Geometry& g = a.pools[pool];
-    const Move move = find_move(b, a, pool, unit % a.pairs);
+    const Move move = find_move(b.pairs, a, pool, unit % a.pairs);
     const uint32_t together = g.strides[0] == g.piece_bytes ? g.sizes[0].value : 1;
     for (uint32_t piece = 0; move.from != move.to && piece < g.pieces; piece += together) {
       uint8_t* at = b.pools[pool] + offset_of_piece(g, piece);

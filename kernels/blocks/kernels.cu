@@ -7,7 +7,7 @@ namespace {
 
 __global__ void copy_blocks(
     const __grid_constant__ Buffers buffers, const __grid_constant__ Args args) {
-  copy_thread(buffers, args, blockIdx, threadIdx.x);
+  copy_thread(buffers.pairs, buffers.pools[blockIdx.z], args, blockIdx, threadIdx.x);
 }
 
 const void* choose(ElementType, const void*) { return host_symbol(copy_blocks); }

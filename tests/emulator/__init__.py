@@ -22,7 +22,7 @@ def _build(folder, final, sanitize):
         host_options=[
             *(f"-I{path}" for path in (HERE / "mock", folder, ROOT)),
             f"-isystem{MLX_ROOT / 'include'}",
-            f'-DEMULATED_SOURCE="{final / "mlx_fused.metal"}"',
+            f'-DEMULATED_FOLDER="{final}"',
         ],
         libraries=[MLX_ROOT / "lib/libmlx.so"],
     )

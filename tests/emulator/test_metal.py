@@ -7,10 +7,21 @@ import pytest
 
 from emulator import Emulator
 from emulator.build import sanitizer_environment
+from emulator.translate import translate
 from helpers import call_arguments, normal, same_bits
-from mlx_fused import Rotary, append_kv, moe, register_library, rope_pool_fused
+from mlx_fused import (
+    Rotary,
+    append_kv,
+    copy_blocks,
+    moe,
+    paged_attention,
+    register_library,
+    rope_pool_fused,
+)
 from mlx_fused._backends import Variant
-from toolchain import python
+from mlx_fused._tools.families.attention.calls import AttentionCall
+from mlx_fused._tools.verify.cases import CASES
+from toolchain import ROOT, python
 
 # As in kernels/rope/args.h.
 OPTIONS = "access norm quantize traditional locator angles heads_per_thread only_part"
@@ -154,12 +165,26 @@ def library_used(emulator):
 
 
 def test_package_uses_its_metallib_or_else_the_embedded_source(emulated, tmp_path):
-    assert library_used(emulated) == "source"
+    assert library_used(emulated) == "source of rope"
     assert emulated.backend.describe() == "compiled at first use from embedded source"
     path = tmp_path / "mlx_fused.metallib"
     path.write_bytes(emulated.metallib())
     with emulated.installed(backend := emulated.load(path)):
         assert library_used(emulated) == backend.describe() == str(path)
+
+
+@pytest.mark.parametrize(
+    "family", sorted(p.parent.name for p in ROOT.glob("kernels/*/kernels.metal"))
+)
+def test_source_of_a_family_has_its_own_kernels_and_no_others(emulated, tmp_path, family):
+    translate(emulated.folder / f"{family}.metal", tmp_path)
+    table = (tmp_path / "kernels.cpp").read_text()
+    for case in {case.op: case for case in CASES[::-1]}.values():
+        emulated.dispatches()
+        case.check(mx.float16)
+        for launch in emulated.dispatches():
+            is_own = launch["library"] == f"source of {family}"
+            assert (f'"{launch["kernel"]}"' in table) == is_own
 
 
 DAMAGE = {
@@ -231,3 +256,44 @@ with Emulator(sanitize=True).installed():
     output = python(code, env=sanitizer_environment())
     assert "emulated metal" in output
     assert " 0 failed" in output
+
+
+def attention_dispatches(emulator, call, dtype=mx.bfloat16):
+    arguments = call.prepare(dtype)[0]
+    emulator.start_afresh()
+    mx.eval(paged_attention(**arguments))
+    return emulator.dispatches()
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels"),
+    [
+        (AttentionCall((100, 7), size=128), ["attend_4x8"]),
+        (AttentionCall((300, 7), size=128), ["attend_4x8", "merge_spans"]),
+        (AttentionCall((300,), size=128, window=100), ["attend_4x8"]),
+        (AttentionCall((90, 7), (4, 4), (4, 1), 128), ["attend_4x16"]),
+        (AttentionCall((90, 7), (40, 1)), ["attend_2x8", "attend_2x32"]),
+        (AttentionCall((9,), size=576), ["attend_16x8", "attend_2x8"]),
+    ],
+)
+def test_attention_launches_only_what_its_shapes_call_for(emulated, call, kernels):
+    launched = [d["kernel"] for d in attention_dispatches(emulated, call)]
+    assert launched == [f"{kernel}_bfloat16" for kernel in kernels]
+
+
+def test_widest_heads_fit_in_threadgroup_memory(emulated):
+    call = AttentionCall((70,), heads=(8, 1), size=576, k_format=(8, 32), v_format=(4, 32))
+    used = [d["threadgroup_bytes"] for d in attention_dispatches(emulated, call, mx.float32)]
+    assert 8 << 10 < max(used) <= 16 << 10
+
+
+def test_attention_over_a_large_pool_causes_no_commit(emulated):
+    pool, table = mx.zeros((45 << 20 >> 7, 2, 64), mx.float16), mx.array([[5, 9]])
+    mx.eval(pool, q := normal(1, 4, 64, dtype=mx.float16))
+    mx.eval(paged_attention(q, pool, pool, mx.array([2]), block_table=table))
+    assert [d["commits"] for d in emulated.dispatches()] == [0]
+
+
+def test_pools_of_32_layers_are_copied_in_three_launches(emulated):
+    mx.eval(copy_blocks([mx.zeros((4, 8)) for _ in range(64)], mx.array([0]), mx.array([1])))
+    assert [len(d["outputs"]) for d in emulated.dispatches()] == [24, 24, 16]

@@ -26,7 +26,7 @@ def built(tmp_path_factory):
         host_options=[
             f"-I{HERE / 'mock'}",
             f"-isystem{MLX_ROOT / 'include'}",
-            '-DEMULATED_SOURCE=""',
+            '-DEMULATED_FOLDER=""',
         ],
         libraries=[MLX_ROOT / "lib/libmlx.so"],
     )

@@ -16,6 +16,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from mlx_lm import batch_generate, load, stream_generate
 
+from helpers import distance, primitives
 from mlx_fused import accelerate
 from toolchain import ROOT, missing, run
 
@@ -86,9 +87,29 @@ def test_paged_example(folder, tokenizer, prompts, expected, monkeypatch):
     monkeypatch.setattr(paged_generate, "PROMPT_CHUNK", 20)
     requests = [paged_generate.Request(list(prompt), TOKENS) for prompt in prompts]
     # The third request has to wait for the blocks of one of the others.
-    engine = paged_generate.Engine(load(folder)[0], set(tokenizer.eos_token_ids), blocks=7)
+    engine = paged_generate.Engine(load(folder)[0], set(tokenizer.eos_token_ids), blocks=5)
     assert sum(map(len, engine.run(requests))) == 3
     assert [request.generated for request in requests] == expected
+    assert [request.shared > 16 for request in requests] == [False, True, True]
+
+
+@pytest.mark.parametrize(("kv_bits", "tolerance"), [(None, 1e-4), (8, 0.03)])
+def test_paged_example_has_the_logits_of_mlx_lm(folder, prompts, kv_bits, tolerance):
+    model = load(folder)[0]
+    engine = paged_generate.Engine(model, set(), kv_bits=kv_bits)
+    first, second = (paged_generate.Request(prompt, TOKENS) for prompt in prompts[:2])
+    assert engine.admit(first, [])
+    mx.eval(engine.forward([first], [first.prompt[:-1]]))
+    first.cached = len(first.prompt) - 1
+    assert engine.admit(second, [first])
+    assert second.shared % 16 > 0
+
+    logits = engine.forward([first, second], [r.prompt[r.cached :] for r in (first, second)])
+    assert primitives(logits).count("PagedAttention") == len(model.layers)
+    assert primitives(logits).count("CopyBlocks") == 1
+    for ours, prompt in zip(logits, prompts[:2], strict=True):
+        stock = model(mx.array([prompt]))[0, -1]
+        assert distance(ours, stock) < tolerance * mx.abs(stock).max().item()
 
 
 def test_single_generation(fused, tokenizer, prompts, expected):

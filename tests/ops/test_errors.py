@@ -6,21 +6,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from helpers import call_arguments, normal
+from helpers import call_arguments, huge, normal, refused
 from mlx_fused import Rotary, append_kv, locate_tokens, moe, rope, rope_pool_fused
 
 zeros = mx.zeros
 POOL = zeros((16, 2, 64))
 FORMATS = "affine mode, with 4 or 8 bits and groups of 32, 64 or 128"
-
-
-def huge(*shape):
-    return mx.broadcast_to(mx.array(0.0), shape)
-
-
-def refused(op, arguments, kind, message):
-    with pytest.raises(kind, match=rf"^\[{op.__name__}\] .*{message}"):
-        op(**arguments)
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "positions", "slots", "k_pool", "v_pool"])

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from helpers import normal, same_bits
-from mlx_fused import Rotary, append_kv, moe, rope, rope_pool_fused
+from mlx_fused import Rotary, append_kv, copy_blocks, moe, paged_attention, rope, rope_pool_fused
 
 # Tests that hold gigabytes run one after another, even under pytest-xdist.
 pytestmark = pytest.mark.xdist_group("large")
@@ -98,3 +98,19 @@ def test_rope_writes_more_than_2_to_the_31_elements(device, kept):
         assert same_bits(result[:, head] * 1, rope(row, 128, **options)[:, 0])
     del result
     mx.clear_cache()
+
+
+@pytest.mark.parametrize("layout", ["flat", "NHD", "HND"])
+def test_far_blocks_are_copied_and_attended_to(huge, layout):
+    both, near, far = huge.reshape(ROWS, 2, 4, 128), mx.array([40, 41]), mx.array(FAR_ROWS) + 2
+    k, v = (normal(2, 4, 128, dtype=mx.float16, seed=next(SEEDS)) for _ in "kv")
+    pools = rope_pool_fused(k, k, v, near, near, both[:, 0], both[:, 1], rotary=Rotary(0))[2:]
+    mx.eval(pools := copy_blocks(pools, near, far))
+    assert same_bits(rows(both, far.tolist()), mx.stack([k, v], axis=1))
+
+    if layout != "flat":
+        pools = [mx.expand_dims(pool, 2 if layout == "HND" else 1) for pool in pools]
+    q, lengths = normal(1, 4, 128, dtype=mx.float16), mx.array([2])
+    options = {"block_table": far[None], "layout": "HND" if layout == "HND" else "NHD"}
+    out = paged_attention(q, *pools, lengths, **options)
+    assert same_bits(out, paged_attention(q, k[None], v[None], lengths))

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import normal
-from mlx_fused import rope_pool_fused
+from mlx_fused import paged_attention, rope_pool_fused
 from mlx_fused._backends import Variant
+from mlx_fused._tools.families.attention.calls import AttentionCall
+from mlx_fused._tools.families.blocks.cases import CopyCall
 from mlx_fused._tools.families.moe.calls import SiluCall, SumCall
 from mlx_fused._tools.families.rope.calls import AppendCall, PoolCall, RopeCall
 from mlx_fused._tools.families.rope.oracle import RotarySpec
@@ -133,3 +135,64 @@ def test_two_views_are_refused_exactly_when_they_share_an_element(views):
     except ValueError:
         refused = True
     assert refused == shared
+
+
+@st.composite
+def attention_calls(draw):
+    count, kv_heads = draw(st.integers(1, 4)), draw(st.integers(1, 2))
+    formats = draw(exactly(2, st.none() | st.sampled_from(FORMATS)))
+    size = 128 if any(formats) else draw(st.sampled_from([8, 32, 64]) | st.integers(1, 150))
+    causal = draw(st.booleans())
+    return AttentionCall(
+        lengths=draw(exactly(count, st.integers(0, 330))),
+        queries=draw(st.none() | exactly(count, st.integers(0, 3) | st.integers(14, 24))),
+        heads=(kv_heads * draw(st.integers(1, 5)), kv_heads),
+        size=size,
+        v_size=None if formats[1] else draw(st.none() | st.integers(1, 150)),
+        layout=draw(st.sampled_from(["NHD", "HND", "flat"])),
+        block_size=draw(st.integers(1, 70)),
+        k_format=formats[0],
+        v_format=formats[1],
+        view=draw(views),
+        causal=causal,
+        window=draw(st.none() | st.integers(1, 200)) if causal else None,
+        starts=draw(st.none() | exactly(count, st.integers(-1, 100))),
+        softcap=draw(st.none() | st.floats(0.5, 50)),
+        sinks=draw(st.none() | st.floats(-3, 3)),
+        seed=draw(st.integers(0, 99)),
+    )
+
+
+@given(attention_calls(), dtypes)
+def test_attention_matches_the_oracle(backend, call, dtype):
+    call(dtype)  # Raises Mismatch.
+
+
+@given(st.data(), st.integers(1, 4), st.integers(0, 40), st.none() | st.integers(1, 2**63 - 1))
+def test_attention_reads_nothing_outside_its_pools_whatever_the_indices(
+    backend, data, sequences, tokens, window
+):
+    def indices(count, usual):
+        return mx.array(data.draw(exactly(count, usual | int64s)), mx.int64)
+
+    buffer = mx.full((12, 64, 1, 8), mx.nan)
+    buffer[2:10] = 1
+    out = paged_attention(
+        normal(tokens, 2, 8),
+        buffer[2:10],
+        buffer[2:10],
+        indices(sequences, st.integers(-2, 450)),
+        indices(sequences + 1, st.integers(-2, 42)),
+        block_table=indices(sequences * 6, st.integers(-3, 11)).reshape(sequences, 6),
+        kv_starts=indices(sequences, st.integers(-2, 100)),
+        window_size=window,
+    )
+    # Sequences that overlap may leave a mix of their results.
+    assert mx.isfinite(out).all()
+
+
+@given(st.data(), st.permutations(range(-2, 10)), st.integers(0, 6), views, dtypes)
+def test_blocks_are_copied_in_pools_of_any_shape(backend, data, blocks, pairs, view, dtype):
+    shape = st.tuples(st.integers(0, 8), st.lists(st.integers(1, 9), min_size=1, max_size=3))
+    shapes = [(count, *rest) for count, rest in data.draw(st.lists(shape, max_size=4))]
+    CopyCall(shapes, blocks[:pairs], blocks[6 : 6 + pairs], view)(dtype)  # Raises Mismatch.

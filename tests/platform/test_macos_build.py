@@ -137,8 +137,12 @@ def test_with_a_metal_compiler_the_package_holds_the_metallib(mac):
     files = mac.install("works")
     assert files.keys() == {"_ext", "_build.py", "mlx_fused.metallib"}
     assert "HAS_METALLIB = True" in files["_build.py"].read_text()
-    # Both routes compile the same text.
-    assert files["mlx_fused.metallib"].read_bytes() in files["_ext"].read_bytes()
+    # Both routes compile the same text, but for the kernel that marks a library's version.
+    *lines, marker = files["mlx_fused.metallib"].read_bytes().splitlines()
+    embedded = files["_ext"].read_bytes()
+    assert len(lines) > 1000
+    assert all(line in embedded for line in set(lines))
+    assert marker.split()[2].removesuffix(b"()") in embedded
     probe, compiling, linking = mac.xcrun_calls()
     for call in (probe, compiling, linking):
         assert call[:4] == ["-sdk", "macosx", "metal", "-mmacosx-version-min=14.0"]

@@ -129,7 +129,8 @@ def test_private_copy_takes_the_buffer_over_only_if_nothing_holds_it(device, hel
     mx.synchronize()
     before, other = address(cache[0].keys), cache[0].keys[:] if held else None
     mx.eval(model(tokens(1, 1), cache=cache), other)
-    assert (address(cache[0].keys) == before) != held
+    # MLX's GPU back ends hold a second handle to the input of this op, so they always copy.
+    assert (address(cache[0].keys) == before) == (device == "cpu" and not held)
 
 
 # cuda.h and include/fmt
@@ -139,7 +140,10 @@ def test_cuda_outputs_are_device_memory_and_not_managed():
     if not mx.cuda.is_available():
         pytest.skip("MLX has no CUDA GPU here")
     is_managed, attribute = ctypes.c_uint(2), 8  # CU_POINTER_ATTRIBUTE_IS_MANAGED
-    out = rope_pool_fused(**(held := call_arguments(tokens=64, capacity=256)))[0]
+    held = call_arguments(tokens=64, capacity=256)
+    mx.synchronize()
+    mx.clear_cache()  # MLX recycles a buffer whatever its kind.
+    out = rope_pool_fused(**held)[0]
     assert address(out) != address(held["q"])
     ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
     assert ask(ctypes.byref(is_managed), attribute, ctypes.c_uint64(address(out))) == 0

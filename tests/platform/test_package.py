@@ -80,8 +80,16 @@ def test_only_the_interface_is_public():
     def public(module):
         return {name for name in vars(module) if not name.startswith("_")} - {"mx"}
 
-    interface = "Rotary accelerate append_kv locate_tokens moe register_library restore rope"
-    assert public(mlx_fused) == {*interface.split(), "rope_pool_fused", "sglang"}
+    ops = {
+        "append_kv",
+        "copy_blocks",
+        "locate_tokens",
+        "paged_attention",
+        "rope",
+        "rope_pool_fused",
+    }
+    others = {"Rotary", "accelerate", "moe", "register_library", "restore", "sglang"}
+    assert public(mlx_fused) == ops | others
     assert public(mlx_fused.moe) == {"silu_mul", "weighted_sum", "weighted_sum_rms_norm"}
     assert public(mlx_fused.sglang) == {"install"}
     assert public(mlx_fused.Rotary) == {"from_config", "from_module", "from_tables"}

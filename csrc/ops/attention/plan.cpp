@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "csrc/core/planning.h"
+#include "csrc/mlx_compat/buffers.h"
 #include "kernels/attention/tasks.h"
 
 namespace mlx_fused::attention {
@@ -44,6 +45,12 @@ Batch describe_batch(const Call& call, const Operands& arrays) {
   const PoolAxes axes(*arrays[kKPool], call.heads_first);
   Batch batch = {};
   batch.kv_lens = index_array(arrays[kKvLens]);
+  if (is_tiny_and_known(*arrays[kKvLens])) {
+    for (uint32_t i = 0; i < arrays[kKvLens]->size(); ++i) {
+      batch.known_lengths[i] = read_index(arrays[kKvLens]->data<uint8_t>(), batch.kv_lens, i);
+    }
+    batch.kv_lens.type = kNoIndex;
+  }
   batch.cu_seqlens = index_array(arrays[kCuSeqlens]);
   batch.kv_starts = index_array(arrays[kKvStarts]);
   batch.paging = describe_paging(axes.blocks, axes.block_size, arrays[kBlockTable]);
@@ -114,7 +121,7 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
   at.k_notes = take((a.k_pool.bits ? 3 : 1) * kStepKeys * sizeof(int64_t));
   at.v_notes = take((a.v_pool.bits ? 3 : 1) * 2 * kStepKeys * sizeof(int64_t));
   // A lane's runs of quantized keys are spread over all operands of one fetch.
-  const uint32_t together = a.k_pool.bits ? 8 / itemsize : 1;
+  const uint32_t together = a.k_pool.bits ? 8 / itemsize : 2;
   at.operands = ceil_div(a.k_size, 32 * together) * together;
   at.queries = take(stored * at.operands * 32 * itemsize);
   return chunks * kChunkBytes;

@@ -1,4 +1,4 @@
-// Turns a call into launches. Only shapes are known here: the lengths stay on the device.
+// Turns a call into launches. It goes by shapes alone, since the lengths may not be computed yet.
 #pragma once
 
 #include "csrc/backend/backend.h"

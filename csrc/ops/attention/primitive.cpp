@@ -64,7 +64,8 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
     for (const Pass& pass : plan.passes) {
       plan.args.share = pass.share;
       backend.launch(
-          {.kernel = pass.kernel,
+          {.family = "attention",
+           .kernel = pass.kernel,
            .type = element_type_of(outputs[0]),
            .constants = constants_of(plan.options),
            .args = bytes_of(plan.args),

@@ -13,7 +13,7 @@ namespace {
 
 // In MLX's graph each output lists every input, so a call's cost grows with the square of this.
 constexpr size_t kMaxArrays = 2048;
-constexpr int kMaxPairs = 1 << 24;
+constexpr int kMaxPairs = 1 << 23;
 constexpr size_t kMaxBlockBytes = 1 << 30;
 
 static_assert(kBuffers <= kMaxBindings);
@@ -46,7 +46,7 @@ class CopyBlocks : public ForwardOnly<PoolWriter> {
     check_index_dtype(kOp, "targets", inputs[kTargets]);
     check_shape(kOp, "targets", inputs[kTargets], sources.shape(), "as sources has");
     if (sources.shape(0) > kMaxPairs) {
-      refuse(kOp, "sources must have at most 2^24 elements, but got ", sources.shape(0));
+      refuse(kOp, "sources must have at most 2^23 elements, but got ", sources.shape(0));
     }
     std::vector<mx::Shape> shapes;
     for (size_t i = kFirstPool; i < end_of_pools(); ++i) {
@@ -112,7 +112,8 @@ class CopyBlocks : public ForwardOnly<PoolWriter> {
       bindings[kFirstPool + i] = binding(&pools[i], true, true);
     }
     backend.launch(
-        {.kernel = "copy_blocks",
+        {.family = "blocks",
+         .kernel = "copy_blocks",
          .args = bytes_of(plan.args),
          .bindings = bindings,
          .after = std::span(inputs).subspan(end_of_pools()),

@@ -30,7 +30,8 @@ void launch(
     bytes += arrays[i] ? arrays[i]->nbytes() : 0;
   }
   backend.launch(
-      {.kernel = kernel,
+      {.family = "moe",
+       .kernel = kernel,
        .type = element_type_of(*arrays[0]),
        .constants = constants_of(plan.options),
        .args = bytes_of(plan.args),

@@ -52,7 +52,8 @@ class LocateTokens : public FusedPrimitive {
     bindings[kPositionsOut] = binding(&outputs[0], true);
     bindings[kSlotsOut] = binding(&outputs[1], true);
     backend.launch(
-        {.kernel = "locate_tokens",
+        {.family = "rope",
+         .kernel = "locate_tokens",
          .args = bytes_of(args),
          .bindings = bindings,
          .grid = {.threadgroups = {ceil_div(tokens_, kMaxThreads)}, .threads = {kMaxThreads}},

@@ -54,7 +54,8 @@ void launch(
     bindings[i] = binding(buffers & bit(i) ? arrays[i] : nullptr, written, written && i < kQOut);
   }
   backend.launch(
-      {.kernel = "rope",
+      {.family = "rope",
+       .kernel = "rope",
        .type = element_type_of(*arrays[arrays[kQ] ? kQ : kK]),
        .constants = constants_of(options),
        .args = bytes_of(plan.args),

@@ -100,13 +100,13 @@ MF_FUNC void multiply_add(
   metal::simdgroup_float8x8 lower = upper;
   MF_UNROLL
   for (uint32_t i = 0; i < 8; i += 2) {
-    const metal::simdgroup_float8x8 b = tile_of(
+    metal::simdgroup_float8x8 b = tile_of(
         spot.row % 2 ? element(first, i + 1) : element(first, i),
         spot.row % 2 ? element(second, i + 1) : element(second, i));
-    metal::simdgroup_multiply_accumulate(
-        upper, tile_of(element(top_left, i), element(top_left, i + 1)), b, upper);
-    metal::simdgroup_multiply_accumulate(
-        lower, tile_of(element(bottom_left, i), element(bottom_left, i + 1)), b, lower);
+    metal::simdgroup_float8x8 a = tile_of(element(top_left, i), element(top_left, i + 1));
+    metal::simdgroup_multiply_accumulate(upper, a, b, upper);
+    a = tile_of(element(bottom_left, i), element(bottom_left, i + 1));
+    metal::simdgroup_multiply_accumulate(lower, a, b, lower);
   }
   top.at[0] += upper.thread_elements()[0];
   top.at[1] += upper.thread_elements()[1];

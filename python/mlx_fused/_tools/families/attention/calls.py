@@ -125,7 +125,7 @@ class AttentionCall:
         return place(encode(values, self.index_dtype), self.index_dtype, self.view).array
 
     def prepare(self, dtype: mx.Dtype) -> tuple[dict[str, Any], Floats, Floats, Floats]:
-        """The arguments, the exact output and lse, and for each head the least norm to allow for."""
+        """The arguments, the exact output and lse, and the least norm to allow for in a head."""
         rng = np.random.default_rng(self.seed)
         counts = [1] * len(self.lengths) if self.queries is None else self.queries
         rows = list(accumulate(counts, initial=self.padding[0]))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <map>
@@ -83,14 +84,21 @@ class Device {
     return &libraries_.try_emplace(name, MTL::Library{path, text.str(), {}}).first->second;
   }
 
-  // The text has to be the very text that was translated.
+  // The text has to be that of a family, from the bundle that was translated.
   MTL::Library* get_library(const std::string& name, const std::function<std::string()>& builder) {
-    std::ostringstream translated;
-    translated << std::ifstream(EMULATED_SOURCE).rdbuf();
-    if (builder() != translated.str()) {
+    if (!libraries_.contains(name)) {
+      for (const auto& file : std::filesystem::directory_iterator(EMULATED_FOLDER)) {
+        std::ostringstream text;
+        if (file.path().extension() == ".metal" && text << std::ifstream(file.path()).rdbuf() &&
+            text.str() == builder()) {
+          libraries_[name] = {"source of " + file.path().stem().string(), builder(), {}};
+        }
+      }
+    }
+    if (!libraries_.contains(name)) {
       throw std::runtime_error("[metal::Device] Unable to build metal library from source");
     }
-    return &libraries_.try_emplace(name, MTL::Library{"source", builder(), {}}).first->second;
+    return &libraries_[name];
   }
 
   // A pipeline is cached by its hash name alone, so its first constants stick.
