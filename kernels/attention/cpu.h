@@ -135,7 +135,8 @@ class Attender {
         const Words key = read<Words>(keys + i * kLanes);
         const Floats scaled = read<Floats>(own + i * kLanes) * a_.scale;
         const Floats score = capped_ ? cpu::tanh(scaled) * a_.cap : scaled;
-        scores[i] = (key >= seen.begin) & (key < seen.end) ? score : Vector::splat(hidden_score());
+        const auto is_seen = (key >= seen.begin) & (key < seen.end);
+        scores[i] = is_seen ? score : Vector::splat(hidden_score());
         highest = Vector::max(scores[i], highest);
       }
       const Softmax step = {

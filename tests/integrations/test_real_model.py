@@ -86,15 +86,22 @@ def fused(folder):
 def test_paged_example(folder, tokenizer, prompts, expected, monkeypatch):
     monkeypatch.setattr(paged_generate, "PROMPT_CHUNK", 20)
     requests = [paged_generate.Request(list(prompt), TOKENS) for prompt in prompts]
-    # The third request has to wait for the blocks of one of the others.
+    # The third request has to wait for the blocks of the first, which ends before the second.
+    requests[0].max_tokens = 3
     engine = paged_generate.Engine(load(folder)[0], set(tokenizer.eos_token_ids), blocks=5)
     assert sum(map(len, engine.run(requests))) == 3
-    assert [request.generated for request in requests] == expected
+    assert [request.generated for request in requests] == [expected[0][:3], *expected[1:]]
     assert [request.shared > 16 for request in requests] == [False, True, True]
 
 
+@pytest.fixture(scope="module")
+def stock_logits(folder, prompts):
+    model = load(folder)[0]
+    return [model(mx.array([prompt]))[0, -1] for prompt in prompts[:2]]
+
+
 @pytest.mark.parametrize(("kv_bits", "tolerance"), [(None, 1e-4), (8, 0.03)])
-def test_paged_example_has_the_logits_of_mlx_lm(folder, prompts, kv_bits, tolerance):
+def test_paged_example_has_the_logits_of_mlx_lm(folder, prompts, stock_logits, kv_bits, tolerance):
     model = load(folder)[0]
     engine = paged_generate.Engine(model, set(), kv_bits=kv_bits)
     first, second = (paged_generate.Request(prompt, TOKENS) for prompt in prompts[:2])
@@ -107,8 +114,7 @@ def test_paged_example_has_the_logits_of_mlx_lm(folder, prompts, kv_bits, tolera
     logits = engine.forward([first, second], [r.prompt[r.cached :] for r in (first, second)])
     assert primitives(logits).count("PagedAttention") == len(model.layers)
     assert primitives(logits).count("CopyBlocks") == 1
-    for ours, prompt in zip(logits, prompts[:2], strict=True):
-        stock = model(mx.array([prompt]))[0, -1]
+    for ours, stock in zip(logits, stock_logits, strict=True):
         assert distance(ours, stock) < tolerance * mx.abs(stock).max().item()
 
 

@@ -49,7 +49,7 @@ def test_bits_of_a_sequence_do_not_depend_on_its_batch(backend, dtype, queries, 
     check([(4, 30, [7, 9])] * 3, [])
     check([(37, 50, range(70, 74))], [(0, 9, [1])])
     if queries == 1:
-        table = mx.array([blocks])
+        table = mx.array([[*blocks]])
         assert same_bits(paged_attention(q, *pools, mx.array([630]), block_table=table), alone[0])
 
 

@@ -33,7 +33,7 @@ class Workload:
         order = mx.random.permutation(sum(used)).astype(mx.int32)
         self.blocks = [order[a:b] for a, b in pairwise(accumulate(used, initial=0))]
         self.table = mx.stack([mx.pad(own, (0, max(used) - own.size)) for own in self.blocks])
-        self.kv_lens = mx.array(self.lengths)
+        self.kv_lens = mx.array([*self.lengths])
         self.cu_seqlens = mx.arange(len(used) + 1) * self.new if self.new > 1 else None
         self.q = normal(len(used) * self.new, HEADS, SIZE, dtype=DTYPE)
         bits = self.bits + 32 / GROUP_SIZE if self.bits else 16
