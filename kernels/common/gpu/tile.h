@@ -116,28 +116,55 @@ MF_FUNC void multiply_add(
 
 #else
 
-// For float32, and for GPUs without mma. A lane multiplies its runs with the columns of each lane
-// of its row in turn, and hands that lane the sums.
+// A lane multiplies its runs with the columns of the lane at `spot.part ^ other`, and hands it the
+// sums.
+template <typename T>
+MF_FUNC void multiply_for_other(
+    Pair& top,
+    Pair& bottom,
+    Run<T, 8> top_left,
+    Run<T, 8> bottom_left,
+    Operand right,
+    Spot spot,
+    uint16_t other) {
+  MF_UNROLL
+  for (uint32_t e = 0; e < 2; ++e) {
+    const auto column = read_chunks<T, 8>(run_in<T>(right, 2 * (spot.part ^ other) + e, spot.part));
+    float upper = 0.0f;
+    float lower = 0.0f;
+    MF_UNROLL
+    for (uint32_t i = 0; i < 8; ++i) {
+      upper = Scalar::fma(element(top_left, i), element(column, i), upper);
+      lower = Scalar::fma(element(bottom_left, i), element(column, i), lower);
+    }
+    top.at[e] += from_lane_xor(upper, other);
+    bottom.at[e] += from_lane_xor(lower, other);
+  }
+}
+
+MF_FUNC void add_to(Pair& sum, Pair term) {
+  sum.at[0] += term.at[0];
+  sum.at[1] += term.at[1];
+}
+
+// For float32, and for GPUs without mma. Each lane of a row gets the sums of the four runs in
+// another order. It adds them two by two, so that a column has the same bits in any lane.
 template <typename T>
 MF_FUNC void multiply_add(
     Pair& top, Pair& bottom, Run<T, 8> top_left, Run<T, 8> bottom_left, Operand right, Spot spot) {
+  Pair of_four[2] = {};
   MF_NO_UNROLL
-  for (uint16_t other = 0; other < 4; ++other) {
-    MF_UNROLL
-    for (uint32_t e = 0; e < 2; ++e) {
-      const auto column =
-          read_chunks<T, 8>(run_in<T>(right, 2 * (spot.part ^ other) + e, spot.part));
-      float upper = 0.0f;
-      float lower = 0.0f;
-      MF_UNROLL
-      for (uint32_t i = 0; i < 8; ++i) {
-        upper = Scalar::fma(element(top_left, i), element(column, i), upper);
-        lower = Scalar::fma(element(bottom_left, i), element(column, i), lower);
-      }
-      top.at[e] += from_lane_xor(upper, other);
-      bottom.at[e] += from_lane_xor(lower, other);
+  for (uint16_t first = 0; first < 4; first += 2) {
+    Pair of_two[2] = {};
+    MF_NO_UNROLL
+    for (uint16_t other = first; other < first + 2; ++other) {
+      multiply_for_other<T>(of_two[0], of_two[1], top_left, bottom_left, right, spot, other);
     }
+    add_to(of_four[0], of_two[0]);
+    add_to(of_four[1], of_two[1]);
   }
+  add_to(top, of_four[0]);
+  add_to(bottom, of_four[1]);
 }
 
 #if __CUDA_ARCH__ >= 800
