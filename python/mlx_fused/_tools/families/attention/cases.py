@@ -29,6 +29,8 @@ def _batches() -> Named:
         replace(small, lengths=(80, 80), queries=(16, 17)),
     )
     yield "verification, split", replace(LONG, lengths=(1100, 600), queries=(4, 2))
+    # One threadgroup merges both queries in turn, and needs more than one SIMD group for each.
+    yield "more queries than the mean, split", replace(small, lengths=(8300, 5), queries=(2, 0))
     yield "one long among short", replace(small, lengths=(3, 2500, 1, 70))
     yield "a whole prompt", Call((150,), (150,), heads=(2, 1))
     yield "short prompts", replace(small, lengths=(17, 30, 18, 9), queries=(17, 19, 18, 1))
