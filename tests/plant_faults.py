@@ -1,6 +1,6 @@
 """Shows that the Metal checks bite: plants one fault at a time in a copy, and runs the tests.
 
-It takes about 20 minutes on two cores. Give parts of the names of some faults to run only those.
+It takes over half an hour on two cores. Give parts of the names of some faults to run only those.
 """
 
 import os
