@@ -39,9 +39,14 @@ target_compile_options(project_options
 # NB_DOMAIN mlx lets mx.array cross between MLX's module and this one.
 nanobind_add_module(
   _ext NB_STATIC NB_DOMAIN mlx NB_SUPPRESS_WARNINGS NOMINSIZE
+  csrc/accelerate/attend.cpp
   csrc/accelerate/changes.cpp
+  csrc/accelerate/fusion.cpp
   csrc/accelerate/hooks.cpp
+  csrc/accelerate/masks.cpp
+  csrc/accelerate/paged.cpp
   csrc/accelerate/pattern.cpp
+  csrc/accelerate/takeover.cpp
   csrc/accelerate/update.cpp
   csrc/backend/backend.cpp
   csrc/backend/cpu.cpp

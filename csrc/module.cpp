@@ -79,6 +79,7 @@ NB_MODULE(_ext, module) {
     define_backends(module);
     define_hooks(module);
     define_cache_update(module);
+    define_paged_cache(module);
     module.def("is_tracing", is_tracing);
   }
 }

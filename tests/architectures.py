@@ -6,8 +6,10 @@ The settings are those of published checkpoints: see checkpoints.py.
 
 import copy
 import importlib
+import itertools
 import pkgutil
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
@@ -15,6 +17,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
 from mlx.utils import tree_map
+from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_fused
@@ -74,7 +77,7 @@ def build(name, **changes):
 
 
 def counted(model, tokens, cache):
-    """The logits of a call, and the fused launches in its graph."""
+    """The logits of a call, and how often its graph has each primitive."""
     graph, tolist = [], mx.array.tolist
 
     # DBRX picks its experts in Python, which evaluates the graph so far and drops it.
@@ -84,13 +87,13 @@ def counted(model, tokens, cache):
 
     with mock.patch.object(mx.array, "tolist", recording):
         logits = model(tokens, cache=cache)
-    return logits, (graph + primitives(logits)).count("RopeCache")
+    return logits, Counter(graph + primitives(logits))
 
 
 def decode(model):
     """The logits of a prompt, steps that wrap a sliding window, a chunk and a step, as one array.
 
-    Also the number of fused launches in the graph of the fourth step.
+    Also the primitives in the graph of the fourth step.
     """
     cache, logits = make_prompt_cache(model), []
     for step, length in enumerate((3, 1, 1, 1, 1, 1, 2, 1)):
@@ -106,16 +109,55 @@ def decode(model):
     return mx.where(mx.isinf(logits), 0, logits), launches
 
 
+# A step at which to join, a prompt's length and the tokens to generate. Prompts of several lengths
+# share a padded chunk, and some cross the edge of a block.
+REQUESTS = ((0, 19, 4), (0, 3, 2), (2, 6, 5), (4, 2, 2))
+
+
+def serve(model, requests=REQUESTS):
+    """What mlx-lm's own batching gives requests that join and leave, as one array of logprobs."""
+
+    def sampler(number):
+        # The same tokens, whatever the last bits of the logits are.
+        tokens = itertools.count(number, 13)
+        return lambda _: mx.array([next(tokens) % VOCABULARY], mx.uint32)
+
+    generator = BatchGenerator(model, prefill_step_size=8, stream=mx.default_stream(mx.default_device()))
+    logprobs = [[] for _ in requests]
+    for step in itertools.count():
+        for number, (joins, length, new) in enumerate(requests):
+            if joins == step:
+                prompt = [(7 * i + 5 * number) % VOCABULARY for i in range(length)]
+                generator.insert([prompt], [new], samplers=[sampler(number)])
+        for response in generator.next()[1]:
+            logprobs[response.uid].append(response.logprobs)
+        if all(len(got) == new for got, (*_, new) in zip(logprobs, requests, strict=True)):
+            logprobs = mx.stack([row for rows in logprobs for row in rows])
+            return mx.where(mx.isinf(logprobs), 0, logprobs)
+
+
 @dataclass
 class Outcome:
     report: object
-    launches: int
+    graph: Counter
     difference: float  # The largest, as a share of the largest logit.
     passes: int = 1  # A looped model runs its layers several times in a step.
 
+    @property
+    def launches(self):
+        return self.graph["RopeCache"]
+
+    def is_borne_out(self):
+        """Whether the graph of a step on the CPU has what the report promises."""
+        report, graph = self.report, self.graph
+        return (
+            self.launches == self.passes * len(report.fused)
+            and graph["PagedAttention"] == self.passes * len(report.attention)
+            and (graph["GatherRows"] > 0) == bool(set(report.paged) - set(report.attention))
+        )
+
     def is_right(self):
-        promised = self.passes * len(self.report.fused)
-        return self.difference < TOLERANCE and self.launches == promised
+        return self.difference < TOLERANCE and self.is_borne_out()
 
     def summary(self):
         reasons = "; ".join(sorted(set(self.report.skipped.values())))
@@ -125,12 +167,21 @@ class Outcome:
 
 
 def check(model):
+    """The outcomes of plain and of paged accelerate."""
+    caches = make_prompt_cache(model)
+    passes = max(1, len(caches) // len(model.layers))
+    batches = all(hasattr(one, "merge") for cache in caches for one in getattr(cache, "caches", [cache]))
     expected, _ = decode(model)
-    report = mlx_fused.accelerate(model)
-    got, launches = decode(model)
-    difference = distance(got, expected) / mx.abs(expected).max().item()
-    passes = max(1, len(make_prompt_cache(model)) // len(model.layers))
-    return Outcome(report, launches, difference, passes)
+    served = serve(model) if batches else None
+    outcomes = []
+    for paged in (False, True):
+        report = mlx_fused.accelerate(model, paged=paged)
+        got, graph = decode(model)
+        difference = distance(got, expected)
+        if batches:
+            difference = max(difference, distance(serve(model), served))
+        outcomes.append(Outcome(report, graph, difference / mx.abs(expected).max().item(), passes))
+    return outcomes
 
 
 def table(outcomes):

@@ -1,11 +1,13 @@
 // The __call__ methods that accelerate gives to attention, RoPE and norm modules.
 //
 // While an attention module runs, its norm and RoPE modules return lazy ops of this library, and
-// its cache's update_and_fetch is one that fuses those. At any other time they all run stock.
+// its cache's update_and_fetch is one that fuses those, and stock attention has a stand-in. At any
+// other time they all run stock.
 #include <algorithm>
 
 #include "csrc/accelerate/binding.h"
 #include "csrc/accelerate/changes.h"
+#include "csrc/accelerate/takeover.h"
 #include "csrc/accelerate/watch.h"
 #include "csrc/core/arguments.h"
 #include "csrc/mlx_compat/graph.h"
@@ -30,17 +32,18 @@ nb::object call_stock(nb::handle stock, const nb::args& args, const nb::kwargs& 
   return nb::steal(result);
 }
 
-// One of mlx-lm's classes of cache.
+// A class of cache.
 struct CacheClass {
   nb::object type;
-  nb::object fused_update;  // None for a container of caches.
+  nb::object fused_update;  // None for a container of caches, and True for the paged cache.
   Originals originals;
 };
 
 // Gives caches a fused update_and_fetch for as long as it lives.
 class FusedCaches {
  public:
-  explicit FusedCaches(std::vector<CacheClass>& classes) : classes_(classes) {}
+  FusedCaches(std::vector<CacheClass>& classes, Watch& watch, bool may_fuse)
+      : classes_(classes), watch_(watch), may_fuse_(may_fuse) {}
 
   ~FusedCaches() {
     for (const auto& [attributes, method] : installed_) {
@@ -60,15 +63,19 @@ class FusedCaches {
       for (nb::handle cache : argument.attr("caches")) {
         add(cache);
       }
+    } else if (known->fused_update.ptr() == Py_True) {
+      watch_.has_cache = watch_.is_paged = true;
+      watch_.fuses |= may_fuse_;
     } else {
-      add_cache(argument, *known);
+      watch_.has_cache = true;
+      if (may_fuse_) {
+        add_cache(argument, *known);
+      }
     }
   }
 
-  bool any() const { return any_; }
-
   // Why the module is not fused, unless the update of a cache says otherwise.
-  const char* obstacle() const { return any_ ? "it does not update its cache" : obstacle_; }
+  const char* obstacle() const { return watch_.fuses ? "it does not update its cache" : obstacle_; }
 
  private:
   void add_cache(nb::handle cache, CacheClass& known) {
@@ -76,7 +83,7 @@ class FusedCaches {
     nb::dict attributes = attributes_of(cache);
     PyObject* own = PyDict_GetItem(attributes.ptr(), name().ptr());
     if (own && PyMethod_Check(own) && PyMethod_GET_FUNCTION(own) == known.fused_update.ptr()) {
-      any_ = true;  // An attention module around this one has installed it.
+      watch_.fuses = true;  // An attention module around this one has installed it.
     } else if (!known.originals.are_in_place(cache)) {
       obstacle_ = "the update of its cache is patched";
     } else if (cache.attr(keys).is_none()) {
@@ -85,7 +92,7 @@ class FusedCaches {
       nb::object method = nb::steal(PyMethod_New(known.fused_update.ptr(), cache.ptr()));
       attributes[name()] = method;
       installed_.emplace_back(std::move(attributes), std::move(method));
-      any_ = true;
+      watch_.fuses = true;
     }
   }
 
@@ -95,34 +102,53 @@ class FusedCaches {
   }
 
   std::vector<CacheClass>& classes_;
+  Watch& watch_;
+  bool may_fuse_;
   std::vector<std::pair<nb::dict, nb::object>> installed_;
-  bool any_ = false;
   const char* obstacle_ = "it is given no cache of a known class";
 };
 
 struct AttentionHook {
   nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
-    FusedCaches caches(classes);
-    const bool tracing = is_tracing();
-    if (!tracing) {
-      for (nb::handle argument : args) {
-        caches.add(argument);
-      }
-      for (const auto& item : kwargs) {
-        caches.add(item.second);
-      }
+    static const nb::handle trial_name = interned("trial");
+    static const nb::handle no_attention_name = interned("no_attention");
+    static const nb::handle no_fusion_name = interned("no_fusion");
+    Watch watch;
+    bool may_fuse = true;
+    if (const nb::object status = state_of(args[0]); PyDict_Check(status.ptr())) {
+      watch.status = nb::borrow<nb::dict>(status);
+      watch.trial = nb::borrow(PyDict_GetItem(status.ptr(), trial_name.ptr()));
+      watch.attends = !PyDict_GetItem(status.ptr(), no_attention_name.ptr());
+      may_fuse = !PyDict_GetItem(status.ptr(), no_fusion_name.ptr());
     }
-    const nb::object status = state_of(args[0]);
-    Watch watch = {PyDict_Check(status.ptr()) ? nb::borrow<nb::dict>(status) : nb::dict(), {}};
-    watch.note_obstacle(tracing ? "it runs inside a transform" : caches.obstacle());
+    const bool tracing = is_tracing();
     struct Scope {
       Watch* outer;
       ~Scope() { Watch::current = outer; }
-    } scope = {std::exchange(Watch::current, caches.any() ? &watch : nullptr)};
+    } scope = {std::exchange(Watch::current, tracing ? nullptr : &watch)};
+    if (tracing) {
+      watch.note_obstacle("it runs inside a transform");
+      watch.note_attention("it runs inside a transform");
+      return call_stock(stock, args, kwargs);
+    }
+
+    FusedCaches caches(classes, watch, may_fuse);
+    for (nb::handle argument : args) {
+      caches.add(argument);
+    }
+    for (const auto& item : kwargs) {
+      caches.add(item.second);
+    }
+    watch.note_obstacle(caches.obstacle());
+    const Takeover::Scope stand_ins(takeover);
+    if (watch.is_on_trial()) {
+      watch.trial.attr("note_call")(args, kwargs, takeover.is_patched());
+    }
     return call_stock(stock, args, kwargs);
   }
 
   nb::object stock;
+  Takeover& takeover;
   std::vector<CacheClass> classes;
 };
 
@@ -131,7 +157,8 @@ struct StandIn {
   // The [B, H, L, D] array that the module was called with, if an attention call is being watched
   // and the module still computes what its state says.
   const mx::array* watched_heads(const nb::args& args) {
-    const mx::array* x = Watch::current && args.size() > 1 ? as_array(args[1]) : nullptr;
+    const mx::array* x =
+        Watch::current && Watch::current->fuses && args.size() > 1 ? as_array(args[1]) : nullptr;
     const bool stands_in = x && x->ndim() == 4 && !is_tracing() &&
         originals.are_in_place(args[0]) &&
         (has_same_settings(args[0]) || nb::cast<bool>(read_again(args[0])));
@@ -205,8 +232,15 @@ nb::object stand_in_call(nb::object stock, nb::handle originals, nb::object read
 }
 
 // Each of `cache_classes` is a tuple of the members of a CacheClass.
-nb::object attention_call(nb::object stock, nb::handle cache_classes) {
-  auto hook = std::make_shared<AttentionHook>(AttentionHook{stock, {}});
+// The rest are the arguments of the one Takeover.
+nb::object attention_call(
+    nb::object stock,
+    nb::handle cache_classes,
+    nb::handle plain,
+    nb::handle quantized,
+    nb::object make_mask) {
+  static Takeover& takeover = *new Takeover(plain, quantized, make_mask);
+  auto hook = std::make_shared<AttentionHook>(AttentionHook{stock, takeover, {}});
   for (nb::handle one : cache_classes) {
     hook->classes.push_back({one[0], one[1], Originals(one[2])});
   }

@@ -7,8 +7,7 @@
 #include <algorithm>
 
 #include "csrc/accelerate/binding.h"
-#include "csrc/accelerate/pattern.h"
-#include "csrc/accelerate/watch.h"
+#include "csrc/accelerate/fusion.h"
 #include "csrc/core/binding.h"
 #include "csrc/paged/arguments.h"
 #include "mlx/ops.h"
@@ -115,23 +114,6 @@ class Claim {
   int index_ = -1;
 };
 
-// How the keys came to be, if they are one of this call's rotations, or the norm of one.
-std::optional<Rotated> match_keys(const Watch& watch, const mx::array& keys) {
-  std::optional<Rotated> key = Rotated::match(keys);
-  for (auto handle = watch.rotated.rbegin(); !key && handle != watch.rotated.rend(); ++handle) {
-    key = Rotated::match_then_norm(*as_array(*handle), keys);
-  }
-  return key;
-}
-
-// The one other array that this call has rotated, beside the keys.
-nb::object take_query(Watch& watch, const Rotated& key, std::optional<Rotated>& query) {
-  std::vector<nb::object> others = std::exchange(watch.rotated, {});
-  std::erase_if(others, [&](nb::handle handle) { return as_array(handle)->id() == key.id; });
-  query = others.size() == 1 ? Rotated::match(*as_array(others[0])) : std::nullopt;
-  return query ? others[0] : nb::object();
-}
-
 // Writes the new tokens from row `index` on, and returns the first `rows` rows of the cache.
 // Returns None, with the cache unchanged, if the stock update has to run.
 nb::object update_cache(
@@ -143,64 +125,42 @@ nb::object update_cache(
     bool appends) {
   static const nb::handle keys_name = interned("keys");
   static const nb::handle values_name = interned("values");
-  static const nb::handle fused_name = interned("fused");
   Claim& claim = Claim::of(cache);
   Watch* watch = Watch::current;
-  const auto give_up = [&](const std::string& why) {
+  const auto give_up = [&](const char* why = nullptr) {
     claim.revoke();
-    if (watch) {
-      watch->note_obstacle(why.c_str());
+    if (why) {
+      watch->note_obstacle(why);
     }
     return nb::none();
   };
-  if (!watch) {
-    return give_up("");
-  }
-
-  std::optional<Rotated> key = match_keys(*watch, keys);
-  const bool swapped = !key;  // MLA caches its rotated part as the values.
-  if (swapped && !(key = Rotated::match(values))) {
-    return give_up(
-        watch->rotated.empty() ? "it does not rotate its keys before the cache update"
-                               : "its keys change between RoPE and the cache");
-  }
-  std::optional<Rotated> query;
-  const nb::object query_handle = take_query(*watch, *key, query);
-  if (!query || !query->rotates_as(*key)) {
-    return give_up("it does not rotate its queries as it does its keys, before the cache update");
+  std::optional<Fusion> fusion = watch ? Fusion::find(*watch, keys, values) : std::nullopt;
+  if (!fusion) {
+    return give_up();
   }
   if (index < 0) {
     return give_up("its cache has to be rebuilt, or has a format that is not supported");
   }
 
+  const bool swapped = fusion->is_swapped();
   Side k_side(cache.attr(swapped ? values_name : keys_name));
   Side v_side(cache.attr(swapped ? keys_name : values_name));
   const int end = index + keys.shape(-2);
   if (k_side.first().ndim() != 4 || end > k_side.first().shape(2)) {
     return give_up("its cache has to grow");
   }
-  const mx::Stream s = key->stream;
+  const mx::Stream s = fusion->stream();
   const bool in_place = claim.spend(k_side, v_side, index) && appends;
-  query->absorb_norm(key->norm_eps);
-  key->absorb_norm(query->norm_eps);
-  const rope::Norms norms = {
-      query->norm, key->norm, std::max({query->norm_eps, key->norm_eps, 0.0f})};
-  const rope::Update update = {
-      key->source, swapped ? keys : values, k_side.writable(in_place, s),
-      v_side.writable(in_place, s), true};
-  Arrays outputs;
-  try {
-    outputs = rope::rope_cache(query->source, update, key->offset, index, key->rotary, norms, s);
-  } catch (const std::invalid_argument& error) {
-    return give_up(std::string("the fused op refuses its arrays: ") + error.what());
+  const Arrays outputs =
+      fusion->write(k_side.writable(in_place, s), v_side.writable(in_place, s), {.index = index});
+  if (outputs.empty()) {
+    return give_up();
   }
 
   auto output = outputs.cbegin();
-  nb::cast<mx::array&>(query_handle).overwrite_descriptor(*output++);
   k_side.take(output);
   v_side.take(output);
   claim.grant(k_side, v_side, end);
-  watch->status[fused_name] = true;
   return nb::make_tuple(
       (swapped ? v_side : k_side).first_rows(rows, s),
       (swapped ? k_side : v_side).first_rows(rows, s));

@@ -21,7 +21,7 @@ inline nb::dict attributes_of(nb::handle object) {
 }
 
 struct Watch {
-  // The innermost attention call of this thread that has a cache to fuse with, or null.
+  // The innermost attention call of this thread, or null. Also null inside a transform.
   static inline thread_local Watch* current = nullptr;
 
   void note_obstacle(const char* why) {
@@ -29,7 +29,21 @@ struct Watch {
     status[name] = nb::str(why);
   }
 
-  nb::dict status;                  // The module's own: gets "fused", or the last "obstacle".
+  bool is_on_trial() const { return trial.is_valid(); }
+
+  // Why stock attention runs, or null if ours does.
+  void note_attention(const char* why) {
+    if (is_on_trial()) {
+      trial.attr("attention") = why ? nb::object(nb::str(why)) : nb::none();
+    }
+  }
+
+  nb::dict status;         // The module's own: gets "fused", or the last "obstacle".
+  nb::object trial;        // While accelerate tries the model, takes notes for its report.
+  bool has_cache = false;  // Of a known class.
+  bool is_paged = false;
+  bool fuses = false;  // Its cache takes the lazy ops of its norm and RoPE modules.
+  bool attends = true;
   std::vector<nb::object> rotated;  // The handles that its RoPE modules have returned.
 };
 

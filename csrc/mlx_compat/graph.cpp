@@ -1,6 +1,7 @@
 #include "csrc/mlx_compat/graph.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace mlx_fused {
 
@@ -32,6 +33,21 @@ const mx::array* buffer_source(const mx::array& x) {
 bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes) {
   return is_pending(x) && is_named(x, "Transpose") &&
       static_cast<const mx::Transpose&>(x.primitive()).state() == axes;
+}
+
+bool same_graph(const mx::array& a, const mx::array& b) {
+  if (a.id() == b.id()) {
+    return true;
+  }
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) {
+    return false;
+  }
+  if (is_constant(a) && is_constant(b)) {
+    return std::memcmp(a.data<char>(), b.data<char>(), a.nbytes()) == 0;
+  }
+  return is_pending(a) && is_pending(b) && is_named(a, b.primitive().name()) &&
+      a.primitive().is_equivalent(b.primitive()) &&
+      std::ranges::equal(a.inputs(), b.inputs(), same_graph);
 }
 
 }  // namespace mlx_fused

@@ -14,6 +14,12 @@ inline bool is_pending(const mx::array& x) {
   return x.has_primitive() && x.status() == mx::array::unscheduled;
 }
 
+inline bool is_constant(const mx::array& x) { return x.ndim() == 0 && x.is_available(); }
+
+// Whether the caller's is the only reference to `x` and to its buffer. A pending node holds its
+// inputs, and MLX holds their buffers until its kernel has finished.
+inline bool is_unused(const mx::array& x) { return x.is_donatable(); }
+
 // MLX exports few of its primitives' types, so they are recognised by name.
 inline bool is_named(const mx::array& x, std::string_view name) {
   return name == x.primitive().name();
@@ -33,5 +39,8 @@ inline std::span<const mx::array> dependencies_of(const mx::array& x) {
 
 // Whether `x` is the pending transpose of its one input, to these axes.
 bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes);
+
+// Whether two arrays are computed in the same way from the same arrays and constants.
+bool same_graph(const mx::array& a, const mx::array& b);
 
 }  // namespace mlx_fused

@@ -1,16 +1,11 @@
 #include "csrc/mlx_compat/rms_norm.h"
 
-#include <algorithm>
-#include <cstring>
-
 #include "csrc/mlx_compat/graph.h"
 #include "mlx/fast.h"
 #include "mlx/fast_primitives.h"
 
 namespace mlx_fused {
 namespace {
-
-bool is_constant(const mx::array& x) { return x.ndim() == 0 && x.is_available(); }
 
 // A guess, which the caller has to confirm. On the CPU, epsilon is the last input of the last input
 // and so on, seven nodes down at most.
@@ -24,21 +19,6 @@ std::optional<float> find_eps(const mx::array& result) {
   }
   return is_constant(*x) && x->dtype() == mx::float32 ? std::optional(*x->data<float>())
                                                       : std::nullopt;
-}
-
-bool same_graph(const mx::array& a, const mx::array& b) {
-  if (a.id() == b.id()) {
-    return true;
-  }
-  if (a.dtype() != b.dtype() || a.shape() != b.shape()) {
-    return false;
-  }
-  if (is_constant(a) && is_constant(b)) {
-    return std::memcmp(a.data<char>(), b.data<char>(), a.nbytes()) == 0;
-  }
-  return is_pending(a) && is_pending(b) && is_named(a, b.primitive().name()) &&
-      a.primitive().is_equivalent(b.primitive()) &&
-      std::ranges::equal(a.inputs(), b.inputs(), same_graph);
 }
 
 }  // namespace

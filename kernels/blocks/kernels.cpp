@@ -1,8 +1,10 @@
-// copy_blocks on the CPU. The C library's copy suits every instruction set.
+// copy_blocks and the gather on the CPU.
 #include <cstring>
 
 #include "kernels/blocks/args.h"
+#include "kernels/blocks/gather.h"
 #include "kernels/common/entry.h"
+#include "kernels/paged/cpu_read.h"
 
 namespace mlx_fused::blocks {
 namespace {
@@ -24,8 +26,41 @@ void copy_blocks(const CpuTask& task, uint32_t begin, uint32_t end) {
   }
 }
 
+// A unit is one column of one sequence.
+template <typename T>
+void gather_columns(GatherBuffers<T> b, const GatherArgs& a, uint32_t begin, uint32_t end) {
+  using namespace cpu;
+  const Scratch<Block> widened(a.size / kBlock);
+  for (uint32_t unit = begin; unit < end; ++unit) {
+    const uint32_t sequence = unit / a.columns, column = unit % a.columns;
+    const Place place = place_of_column(b, a, sequence, column);
+    for (uint32_t head = 0; head < a.heads; ++head) {
+      const Row<T> to(b.dense + dense_offset(a, sequence, head, column), 1);
+      if (place.block == kNowhere) {
+        std::memset(to.data, 0, a.size * sizeof *to.data);
+      } else if (a.pool.bits == 0) {
+        const Row<T> from(b.pool.rows + row_offset(a.pool.rows, place, head), a.pool.rows.feature);
+        copy_row(to, from, a.size);
+      } else {
+        HeadReader<T>{b.pool, a.pool, head, a.size}.read_row(widened.data(), place);
+        for_blocks(a.size, true, [&](uint32_t at, auto count) {
+          to.store(at, count, widened[at / kBlock]);
+        });
+      }
+    }
+  }
+}
+
+void gather(const CpuTask& task, uint32_t begin, uint32_t end) {
+  with_element_type(task.type, [&](auto element) {
+    const auto buffers = cpu::read<GatherBuffers<decltype(element)>>(task.buffers);
+    gather_columns(buffers, *static_cast<const GatherArgs*>(task.args), begin, end);
+  });
+}
+
 }  // namespace
 
-extern constexpr CpuEntry MLX_FUSED_CPU_ENTRIES[] = {{"copy_blocks", copy_blocks}, {}};
+extern constexpr CpuEntry MLX_FUSED_CPU_ENTRIES[] = {
+    {"copy_blocks", copy_blocks}, {"gather", gather}, {}};
 
 }  // namespace mlx_fused::blocks

@@ -1,5 +1,6 @@
-// The CUDA entry point of copy_blocks.
+// The CUDA entry points of copy_blocks and the gather.
 #include "kernels/blocks/gpu.h"
+#include "kernels/blocks/gpu_gather.h"
 #include "kernels/common/entry.h"
 
 namespace mlx_fused::blocks {
@@ -10,10 +11,22 @@ __global__ void copy_blocks(
   copy_thread(buffers.pairs, buffers.pools[blockIdx.z], args, blockIdx, threadIdx.x);
 }
 
-const void* choose(ElementType, const void*) { return host_symbol(copy_blocks); }
+template <typename T>
+__global__ void gather(
+    GatherBuffers<T> buffers, const __grid_constant__ GatherArgs args, GatherOptions options) {
+  gather_thread<T>(buffers, args, options, blockIdx, threadIdx.x);
+}
+
+const void* choose_copy(ElementType, const void*) { return host_symbol(copy_blocks); }
+
+const void* choose_gather(ElementType type, const void*) {
+  return with_element_type(
+      type, [](auto element) { return host_symbol(gather<decltype(element)>); });
+}
 
 }  // namespace
 
-extern const CudaEntry cuda_entries[] = {{"copy_blocks", choose}, {}};
+extern const CudaEntry cuda_entries[] = {
+    {"copy_blocks", choose_copy}, {"gather", choose_gather}, {}};
 
 }  // namespace mlx_fused::blocks

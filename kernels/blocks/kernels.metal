@@ -1,5 +1,6 @@
-// The Metal entry point of copy_blocks. It only collects what the shared body takes.
+// The Metal entry points of copy_blocks and the gather. They only collect what the bodies take.
 #include "kernels/blocks/gpu.h"
+#include "kernels/blocks/gpu_gather.h"
 #include "kernels/common/entry.metal"
 
 // clang-format off
@@ -33,4 +34,29 @@ MF_POOL_BUFFERS(MF_FLAG)
   MF_POOL_BUFFERS(MF_CHOOSE_POOL)
   blocks::copy_thread(buffers, pool, args, group, position.x);
 }
+
+#define MF_GATHER_BUFFERS(X)                                          \
+  X(dense, const device uint8_t, table, blocks::kTable, table)        \
+  X(dense, const device uint8_t, lengths, blocks::kLengths, lengths)  \
+  X(dense, const device uint8_t, shifts, blocks::kShifts, shifts)     \
+  X(dense, const device Bits, rows, blocks::kRows, pool.rows)         \
+  X(dense, const device Bits, scales, blocks::kScales, pool.scales)   \
+  X(dense, const device Bits, biases, blocks::kBiases, pool.biases)   \
+  X(dense, device Bits, dense, blocks::kDense, dense)
+
+MF_GATHER_BUFFERS(MF_FLAG)
+
+template <typename T, typename Bits>
+[[kernel]] void gather_kernel(
+    MF_GATHER_BUFFERS(MF_PARAMETER)
+    const constant blocks::GatherArgs& args [[buffer(blocks::kGatherBuffers)]],
+    uint3 group [[threadgroup_position_in_grid]],
+    uint3 position [[thread_position_in_threadgroup]]) {
+  blocks::GatherBuffers<T> buffers;
+  MF_GATHER_BUFFERS(MF_COLLECT)
+  const blocks::GatherOptions options = {constant_0, constant_1};
+  blocks::gather_thread<T>(buffers, args, options, group, position.x);
+}
+
+MF_ENTRIES("gather", gather_kernel)
 // clang-format on

@@ -10,7 +10,7 @@ namespace rope {
 // How a token finds its position and its place in the pools.
 enum Locator : uint32_t {
   kListed,      // positions[token] and slots[token].
-  kSequential,  // Token l of sequence b: offsets[b] + l, and row first_index + l of block b.
+  kSequential,  // offsets[b] + l, and slots[b, l] or else row first_index + l of block b.
   kRagged,      // From seqlens, cu_seqlens and the block table.
 };
 
@@ -36,7 +36,7 @@ struct Options {
 
 struct LocateArgs {
   IndexArray positions;   // kListed
-  IndexArray slots;       // kListed
+  IndexArray slots;       // kListed and kSequential
   IndexArray offsets;     // kSequential
   IndexArray seqlens;     // kRagged
   IndexArray cu_seqlens;  // kRagged

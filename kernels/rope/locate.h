@@ -53,7 +53,11 @@ MF_FUNC Token locate(
   const int64_t at = offset_of(a.sequences, kOffsetsOperand, sequence);
   const uint64_t first =
       uint64_t(read_index_at(b.offsets, a.locate.offsets, at)) + uint64_t(a.locate.first_position);
-  const Token token = {int64_t(first + index), {sequence, a.locate.first_index + index}};
+  Token token = {int64_t(first + index), {sequence, a.locate.first_index + index}};
+  if (a.locate.slots.type != kNoIndex) {
+    const int64_t slot = read_index(b.slots, a.locate.slots, index, sequence);
+    token.place = place_of_slot(a.locate.paging, uint64_t(slot));
+  }
   return token;
 }
 

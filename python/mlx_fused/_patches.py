@@ -35,6 +35,15 @@ def is_method_of(cls: type, name: str, function: object) -> bool:
     )
 
 
+def is_function_of(module: ModuleType, name: str, function: object) -> bool:
+    """Whether `function` was written at the top of `module`, under that name."""
+    return (
+        type(function) is FunctionType
+        and function.__qualname__ == name
+        and function.__globals__ is vars(module)
+    )
+
+
 def is_native(name: str, function: Any) -> bool:
     """Whether `function` is MLX's own compiled function of that name."""
     return type(function).__module__ == "nanobind" and function.__name__ == name

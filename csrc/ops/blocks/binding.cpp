@@ -1,6 +1,7 @@
-// The Python binding of copy_blocks.
+// The Python bindings of copy_blocks, and of the gather, which only the tests call in this way.
 #include "csrc/core/binding.h"
 
+#include "csrc/ops/blocks/gather.h"
 #include "csrc/ops/blocks/primitive.h"
 #include "csrc/paged/arguments.h"
 
@@ -19,8 +20,18 @@ nb::typed<nb::list, nb::any> bind_copy_blocks(Any pools, Any sources, Any target
   return results;
 }
 
+mx::array bind_gather(
+    Any pool, int size, mx::array table, mx::array lengths, mx::array shifts, int columns) {
+  return gather(
+      PoolArguments("gather").pool("pool", pool), size,
+      std::make_shared<Columns>(table, lengths, shifts, columns), mx::to_stream({}));
+}
+
 }  // namespace
 
-void define_family(nb::module_& module) { define_op(module, kOp, bind_copy_blocks); }
+void define_family(nb::module_& module) {
+  define_op(module, kOp, bind_copy_blocks);
+  module.def("gather", bind_gather);
+}
 
 }  // namespace mlx_fused::blocks

@@ -1,1 +1,1 @@
-add_family(blocks SOURCES binding.cpp plan.cpp primitive.cpp)
+add_family(blocks SOURCES binding.cpp gather.cpp plan.cpp primitive.cpp)

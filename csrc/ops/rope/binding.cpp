@@ -142,7 +142,7 @@ Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
       read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
       true};
   Results out(rope_cache(
-      read.array("q", q), update, read_offset(read, offset), index, rotary,
+      read.array("q", q), update, read_offset(read, offset), {.index = index}, rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
       read.stream(nb::none())));
   return out.tuple(

@@ -163,7 +163,10 @@ class Checker {
             ", one for each sequence, but got ", offset->shape());
       }
     }
-    if (const mx::array* cache = arrays_[kKPool]) {
+    if (const mx::array* slots = arrays_[kSlots]) {
+      check_index_dtype(op_, "slots", *slots);
+      check_shape(op_, "slots", *slots, {batch, lead_.shape(2)}, "one for each token");
+    } else if (const mx::array* cache = arrays_[kKPool]) {
       const int64_t end = int64_t(call_.first_index) + lead_.shape(2);
       if (cache->shape(0) != batch || call_.first_index < 0 || end > cache->shape(2)) {
         refuse(

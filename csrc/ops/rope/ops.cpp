@@ -185,16 +185,24 @@ Arrays rope_cache(
     const mx::array& q,
     const Update& update,
     Offset offset,
-    int index,
+    Destination destination,
     const Rotary& rotary,
     const Norms& norms,
     mx::Stream stream) {
   Builder builder(RopeOp::rope_cache, rotary);
-  builder.call.first_index = index;
+  builder.call.first_index = destination.index;
+  builder.arrays[kSlots] = destination.slots;
   builder.arrays[kQ] = &q;
   builder.add(offset);
   builder.add(update);
   builder.add(norms);
+  return builder.apply(stream);
+}
+
+Arrays write_slots(const Update& update, const mx::array& slots, mx::Stream stream) {
+  Builder builder(RopeOp::rope_cache, no_rotation());
+  builder.arrays[kSlots] = &slots;
+  builder.add(update);
   return builder.apply(stream);
 }
 

@@ -79,15 +79,24 @@ Arrays locate_tokens(const Batch& batch, int64_t tokens, int64_t block_size, mx:
 mx::array normalize_heads(const mx::array& x, const mx::array& weight, double eps);
 mx::array rotate_heads(const mx::array& x, const Rotary& rotary, Offset offset);
 
-// For mlx-lm: [B, H, L, D] inputs go to rows `index` to `index + L` of [B, H, S, D] caches.
-// Returns q_rot and the arrays of the caches.
+// Where [B, H, L, D] inputs go: to the [B, L] slots of paged pools, or else to rows `index` to
+// `index + L` of [B, H, S, D] caches.
+struct Destination {
+  int index = 0;
+  const mx::array* slots = nullptr;
+};
+
+// For mlx-lm. Returns q_rot and the arrays of the caches.
 Arrays rope_cache(
     const mx::array& q,
     const Update& update,
     Offset offset,
-    int index,
+    Destination destination,
     const Rotary& rotary,
     const Norms& norms,
     mx::Stream stream);
+
+// The write of rope_cache alone. Returns the arrays of the pools.
+Arrays write_slots(const Update& update, const mx::array& slots, mx::Stream stream);
 
 }  // namespace mlx_fused::rope

@@ -168,7 +168,8 @@ mx::SmallVector<RopeBuffer> RopePrimitive::output_sources() const {
 const char* RopePrimitive::name() const {
   constexpr const char* kNames[] = {
       "RopePoolFused", "Rotary", "FusedRope", "AppendKV", "RopeCache"};
-  return kNames[size_t(call_.op)];
+  const bool only_writes = call_.op == RopeOp::rope_cache && rotated_outputs() == 0;
+  return only_writes ? "WriteSlots" : kNames[size_t(call_.op)];
 }
 
 bool RopePrimitive::is_equivalent(const mx::Primitive& other) const {

@@ -42,7 +42,7 @@ class RopePrimitive : public PoolWriter {
 
   bool is_pool(size_t output) const { return output >= rotated_outputs(); }
   size_t rotated_outputs() const {
-    return call_.op == RopeOp::rope_pool_fused ? 2 : call_.op == RopeOp::append_kv ? 0 : 1;
+    return call_.op == RopeOp::rope_pool_fused ? 2 : present_ >> kQ & 1;
   }
 
   // The input whose shape and dtype each output has.

@@ -1,34 +1,24 @@
-"""Fuses the attention layers of an mlx-lm model in place, with no code for any one model."""
+"""Speeds up the attention layers of an mlx-lm model in place, with no code for any one model."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from . import hooks, trial
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from . import guard, hooks, trial
+from .paged.model import PAGER, Pager, read_format
+from .paged.store import Format
+from .report import Report
 from .snapshot import Snapshot
+
+__all__ = ["Report", "accelerate", "restore"]
 
 # caches.py repeats the bookkeeping of these releases.
 _MLX_LM_SERIES = "0.32."
 
 # A layer with this obstacle keeps its hooks, since its caller may yet bring mlx-lm's caches.
 _OTHER_CACHE = "it is given no cache of a known class"
-
-
-@dataclass(frozen=True)
-class Report:
-    """Which modules are fused, and why each of the others is not."""
-
-    fused: list[str]
-    skipped: dict[str, str]
-
-    def __str__(self) -> str:
-        total = len(self.fused) + len(self.skipped)
-        lines = [f"mlx-fused: {len(self.fused)} of {total} attention layers fused"]
-        reasons = Counter(self.skipped.values())
-        return "\n".join(lines + [f"  {count} skipped: {why}" for why, count in reasons.items()])
-
-
-Report.__module__ = "mlx_fused._accelerate"  # The name that pickles have for it.
 
 
 def _modules(op: str, model: Any) -> dict[str, Any]:
@@ -47,46 +37,96 @@ def _mlx_lm_version() -> str:
     return str(mlx_lm.__version__)
 
 
-def accelerate(model: Any) -> Report:
-    """Make the layers of an mlx-lm model rotate Q and K and update their caches in one launch.
+def _dtype_of(model: Any) -> mx.Dtype:
+    kinds = (mx.bfloat16, mx.float16, mx.float32)
+    present = {x.dtype for _, x in tree_flatten(model.parameters())}
+    return next((dtype for dtype in kinds if dtype in present), mx.float32)
+
+
+def _judge(
+    named: dict[str, Any], faults: dict[str, str], paged: bool, format: Format | None
+) -> tuple[dict[str, hooks.Layer], dict[str, trial.Verdict]]:
+    paths = [path for path, module in named.items() if hooks.is_attention(module)]
+    if not (version := _mlx_lm_version()).startswith(_MLX_LM_SERIES):
+        why = f"it needs mlx-lm {_MLX_LM_SERIES}x, and this is {version}"
+        return {}, dict.fromkeys(paths, trial.Verdict(why, why, why))
+    layers = {}
+    for path in paths:
+        layer = hooks.Layer.read(named[path])
+        no_fusion = layer.no_fusion or faults.get("rope")
+        layers[path] = replace(layer, no_fusion=no_fusion, no_attention=faults.get("attention"))
+    no_pools = next((why for kernel, why in faults.items() if kernel != "attention"), None)
+    pages = paged and not no_pools
+    verdicts = trial.find_verdicts(named, layers, lambda: Pager(format, True) if pages else None)
+    if no_pools:
+        verdicts = {path: replace(one, not_paged=no_pools) for path, one in verdicts.items()}
+    return layers, {path: verdicts[path] for path in paths}
+
+
+def _report(verdicts: dict[str, trial.Verdict], paged: bool) -> Report:
+    fields: list[Any] = []
+    for question in ("no_fusion", "no_attention", "not_paged")[: 2 + paged]:
+        reasons = {path: why for path, one in verdicts.items() if (why := getattr(one, question))}
+        fields += [path for path in verdicts if path not in reasons], reasons
+    return Report(*fields)
+
+
+def accelerate(
+    model: Any, *, paged: bool = False, kv_bits: int | None = None, kv_group_size: int = 64
+) -> Report:
+    """Speed up what an mlx-lm model does between its QKV projections and its output projections.
+
+    A layer then rotates Q and K and updates its cache in one launch, and uses ``paged_attention``
+    where that is faster than stock attention.
 
     The model is changed in place, and its parameters are not. Any single call that cannot be
     fused runs as before, and so does any code that you patch. Calling this twice is harmless. If
     it raises, the model is as it was. To find out what fuses, it runs the model's code three times
-    on a dummy token, and then puts the model's state back.
+    on a dummy token, and then puts the model's state back. On a GPU it first compares each kernel
+    with stock MLX, and warns and leaves it out if they disagree.
+
+    Args:
+        model: The model.
+        paged: Make ``model.make_cache()`` give paged caches in the place of plain and
+            sliding-window ones. A batch then has no padding, and copies of a cache share memory.
+        kv_bits: 4 or 8, to quantize the pools. Needs ``paged``.
+        kv_group_size: 32, 64 or 128: how many features share a scale. It must divide the head size.
 
     Returns:
-        A report that prints as a summary. ``report.fused`` lists the paths of the modules that a
-        decoding step fuses, and ``report.skipped`` maps the path of each other attention module to
-        the reason.
+        A report that prints as a summary. ``fused``, ``attention`` and ``paged`` list the paths of
+        the attention modules that are so. ``skipped``, ``stock_attention`` and ``not_paged`` map
+        the path of each other one to the reason.
+
+    Raises:
+        ValueError: An option is wrong, or ``kv_bits`` is given and no layer can be paged.
     """
     named = _modules("accelerate", model)
-    version = _mlx_lm_version()
+    format = read_format(paged, kv_bits, kv_group_size)
+    kernels = ("rope", "attention", *(("gather", "copy_blocks") if paged else ()))
+    faults = guard.find_faults(kernels, _dtype_of(model), format)
+    pagers = {path: vars(one)[PAGER] for path, one in named.items() if PAGER in vars(one)}
     with Snapshot() as on_failure:
         for module in named.values():
             on_failure.note(module)
         restore(model)
-        layers: dict[str, hooks.Layer] = {}
-        skipped: dict[str, str] = {}
-        for path, module in named.items():
-            try:
-                if not hooks.is_attention(module):
-                    continue
-                if not version.startswith(_MLX_LM_SERIES):
-                    needed = f"it needs mlx-lm {_MLX_LM_SERIES}x, and this is {version}"
-                    raise hooks.Ineligible(needed)
-                layers[path] = hooks.Layer.read(module)
-            except hooks.Ineligible as reason:
-                skipped[path] = str(reason)
-
-        obstacles = trial.find_obstacles(named, layers)
+        layers, verdicts = _judge(named, faults, paged, format)
+        report = _report(verdicts, paged)
+        if format and not report.paged:
+            why = next(iter(report.not_paged.values()), "it has no attention module")
+            raise ValueError(f"[accelerate] kv_bits needs a layer that can be paged, but {why}")
         for path, layer in layers.items():
-            if obstacle := obstacles[path]:
-                skipped[path] = obstacle
-            if obstacle in (None, _OTHER_CACHE):
+            no_fusion, no_attention = verdicts[path].no_fusion, verdicts[path].no_attention
+            if no_fusion == _OTHER_CACHE:
                 layer.hook()
+            elif not (no_fusion and no_attention):
+                replace(layer, no_fusion=no_fusion).hook()
+        for path in {one.paged_by for one in verdicts.values()}:
+            if path is not None:
+                # With the same options, new caches can still join those that are in use.
+                keeps = path in pagers and pagers[path].format == format
+                hooks.page(named[path], pagers[path] if keeps else Pager(format))
         on_failure.pop_all()
-    return Report([path for path in layers if path not in skipped], skipped)
+    return report
 
 
 def restore(model: Any) -> None:

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from ..._extension import ext
 from ..._patches import Original, function_of, is_method_of
+from .paged.cache import PagedKVCache
 
 # A row that tells ext.update_cache not to fuse.
 _REBUILD = -1
@@ -83,7 +84,7 @@ def _batch_rotating(cache: Any, keys: mx.array, values: mx.array) -> Any:
 
 
 @memoized
-def classes() -> list[tuple[type, Callable[..., Any] | None, list[Original]]]:
+def classes() -> list[tuple[type, Callable[..., Any] | bool | None, list[Original]]]:
     """Each class, its fused update, and the functions that this stands in for.
 
     A cache has to be of exactly that class, since a subclass may update itself in any way.
@@ -103,5 +104,6 @@ def classes() -> list[tuple[type, Callable[..., Any] | None, list[Original]]]:
         (cache.BatchKVCache, _batch, methods(cache.BatchKVCache)),
         (rotating, _rotating, methods(rotating, "_update_in_place")),
         (batch_rotating, _batch_rotating, methods(batch_rotating, "_update_in_place")),
+        (PagedKVCache, True, []),  # Its own update is fused.
         (cache.CacheList, None, []),  # A container of caches.
     ]

@@ -20,7 +20,7 @@ class _Transparent(type):
 
     def __getattribute__(cls, name: str) -> Any:
         # A patch saves what it replaces from one of these. Given the hook, it would call itself.
-        owner = stock_of(cls) if name in ("__call__", "__dict__") else cls
+        owner = stock_of(cls) if name in ("__call__", "make_cache", "__dict__") else cls
         return type.__getattribute__(owner, name)
 
     def __setattr__(cls, name: str, value: object) -> None:

@@ -14,9 +14,10 @@ import mlx.core as mx
 
 from ..._extension import ext
 from ..._ops.rotary import Rotary
-from ..._patches import caller_of, function_of, is_from_mlx, is_method_of, is_native, stock_of
+from ..._patches import caller_of, function_of, is_function_of, is_from_mlx, is_method_of, is_native, stock_of
 from . import caches
 from .classes import transparent_subclass
+from .paged.model import MAKE_CACHE, PAGER, Pager
 
 # What a hooked module keeps for its hook: an attention module's status, a Rotary, or what a norm
 # adds to its weight.
@@ -24,6 +25,8 @@ _STATE = "_mlx_fused"
 
 # The module's attributes at the time that its state was worked out. The extension writes it.
 _SETTINGS = "_mlx_fused_settings"
+
+NOT_RUN = "a decoding step does not run it"
 
 
 class Ineligible(Exception):
@@ -98,9 +101,23 @@ def _read_again(role: str, module: Any) -> bool:
     return True
 
 
+def _attention_call(stock: type) -> object:
+    from mlx_lm.models import base
+
+    def make_mask(*arguments: Any) -> Any:
+        """What a mask is compared with. A patch might hide other keys than its arguments say."""
+        make = base.create_causal_mask
+        return make(*arguments) if is_function_of(base, "create_causal_mask", make) else None
+
+    name = "quantized_scaled_dot_product_attention"
+    quantized = base, name, partial(is_function_of, base, name)
+    plain = function_of(mx.fast, "scaled_dot_product_attention")
+    return ext.attention_call(stock, caches.classes(), plain, quantized, make_mask)
+
+
 def _hooked_call(stock: type, role: str) -> object:
     if role == "attention":
-        return ext.attention_call(stock, caches.classes())
+        return _attention_call(stock)
     make, op = (ext.rope_call, "rope") if role == "rope" else (ext.norm_call, "rms_norm")
     call = (stock, "__call__", partial(is_method_of, caller_of(stock), "__call__"))
     return make(stock, [call, function_of(mx.fast, op)], partial(_read_again, role))
@@ -124,8 +141,8 @@ def _subclass(stock: Any, role: str) -> Any:
             rest[0] = {name: value for name, value in rest[0].items() if name != _SETTINGS}
         return make, tuple(stock if one is type(self) else one for one in arguments), *rest
 
-    members = {"__call__": _hooked_call(stock, role), "__reduce_ex__": __reduce_ex__}
-    return transparent_subclass(stock, members)
+    own = {"make_cache": MAKE_CACHE} if role == "model" else {"__call__": _hooked_call(stock, role)}
+    return transparent_subclass(stock, own | {"__reduce_ex__": __reduce_ex__})
 
 
 def _set_state(module: Any, state: object) -> None:
@@ -136,15 +153,19 @@ def _set_state(module: Any, state: object) -> None:
 def _attach(module: Any, role: str, state: object) -> None:
     unhook(module)
     object.__setattr__(module, "__class__", _subclass(module.__class__, role))
-    if role == "attention":
-        vars(module)[_STATE] = state
-    else:
+    if role in _READERS:
         _set_state(module, state)
+    else:
+        vars(module)[PAGER if role == "model" else _STATE] = state
+
+
+def page(model: Any, pager: Pager) -> None:
+    _attach(model, "model", pager)
 
 
 def unhook(module: Any) -> None:
     object.__setattr__(module, "__class__", stock_of(type(module)))
-    for name in (_STATE, _SETTINGS):
+    for name in (_STATE, _SETTINGS, PAGER):
         vars(module).pop(name, None)
 
 
@@ -169,19 +190,27 @@ def is_attention(module: Any) -> bool:
 
 @dataclass(frozen=True)
 class Layer:
-    """An attention module, and the role and state of each child that a hook can stand in for."""
+    """An attention module, and the role and state of each child that a hook can stand in for.
+
+    Where a reason is given, that part of the layer runs stock.
+    """
 
     attention: Any
     children: list[tuple[Any, str, object]]
+    no_fusion: str | None = None
+    no_attention: str | None = None
 
     @classmethod
     def read(cls, attention: Any) -> "Layer":
-        """Changes nothing. Raises Ineligible."""
+        """Changes nothing."""
         modules = _children(attention)
         children: list[tuple[Any, str, object]]
-        children = [(rope, "rope", _read_rope(rope)) for rope in modules if _is_rope(rope)]
+        try:
+            children = [(rope, "rope", _read_rope(rope)) for rope in modules if _is_rope(rope)]
+        except Ineligible as reason:
+            return cls(attention, [], str(reason))
         if not children:
-            raise Ineligible("it has no RoPE module")
+            return cls(attention, [], "it has no RoPE module")
         for module in modules:
             if "norm" in type(module).__name__.lower():
                 with suppress(Ineligible):  # This norm then runs stock, before the fused op.
@@ -190,8 +219,9 @@ class Layer:
 
     def hook(self) -> dict[str, Any]:
         """Returns its status: whether a call has been "fused", and the last "obstacle" to that."""
-        status = {"fused": False, "obstacle": "a decoding step does not run it"}
-        for child in self.children:
+        status: dict[str, Any] = {"fused": False, "obstacle": NOT_RUN}
+        status |= {name: True for name in ("no_fusion", "no_attention") if getattr(self, name)}
+        for child in () if self.no_fusion else self.children:
             _attach(*child)
         _attach(self.attention, "attention", status)
         return status

@@ -1,4 +1,4 @@
-"""Finds out which layers fuse, by building a few steps of the graph without evaluating them.
+"""Finds out what each layer can use, by building a few steps of the graph without evaluating them.
 
 Whether a layer can be fused depends on what its code does between RoPE and the cache, and on the
 cache that it is given. Only running it shows that.
@@ -6,18 +6,61 @@ cache that it is given. Only running it shows that.
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import mlx.core as mx
 
-from .hooks import Layer
+from .hooks import NOT_RUN, Layer
+from .paged.cache import PagedKVCache
+from .paged.model import Pager, why_not_paged
 from .snapshot import Snapshot
-
-# By the path of a layer: why it is not fused, or None if it is.
-Obstacles = dict[str, str | None]
 
 # The first call makes the caches, and the second may still have to grow them.
 _STEPS = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Each is the reason that a layer goes without something, or None if it has it."""
+
+    no_fusion: str | None
+    no_attention: str | None
+    not_paged: str | None
+    paged_by: str | None = None  # The path of the model whose make_cache has to page.
+
+
+@dataclass
+class _Notes:
+    """What the hook of one layer notes in one step."""
+
+    attention: str | None = NOT_RUN
+    caches: list[Any] = field(default_factory=list)
+
+    def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_patched: bool) -> None:
+        self.attention = "it does not call stock attention"
+        if is_patched:
+            self.attention = "mx.fast.scaled_dot_product_attention is patched"
+        for one in (*args[1:], *kwargs.values()):
+            held = one.caches if hasattr(type(one), "state") and hasattr(one, "caches") else [one]
+            self.caches += [cache for cache in held if hasattr(type(cache), "is_trimmable")]
+
+    def why_not_paged(self) -> str | None:
+        if any(isinstance(cache, PagedKVCache) for cache in self.caches):
+            return None
+        if self.attention == NOT_RUN:
+            return NOT_RUN
+        reasons = [why_not_paged(cache) or "it makes its own cache" for cache in self.caches]
+        return reasons[0] if reasons else "it has no cache of its own"
+
+    def why_stock_attention(self) -> str | None:
+        from mlx_lm.models.cache import ChunkedKVCache, RotatingKVCache
+
+        # These two are never quantized, and have no padded batch whose mask we know.
+        kinds = {type(cache) for cache in self.caches} & {ChunkedKVCache, RotatingKVCache}
+        if kinds and not self.attention and mx.default_device() == mx.Device(mx.gpu):
+            return f"on a GPU, a {kinds.pop().__name__} is left to stock attention"
+        return self.attention
 
 
 def _cache_maker(modules: list[Any]) -> Callable[[Any], Any]:
@@ -31,7 +74,9 @@ def _cache_maker(modules: list[Any]) -> Callable[[Any], Any]:
     return cast(Callable[[Any], Any], make_prompt_cache)
 
 
-def _run(named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer]) -> Obstacles:
+def _run(
+    named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer], pager: Pager | None
+) -> dict[str, Verdict]:
     """Runs the model at `path` with the caches that are usual for the one at `maker`."""
     way = [p for p in named if _contains(maker, p) and _contains(p, next(iter(layers)))]
     make_cache = _cache_maker([named[p] for p in sorted(way, key=len)])
@@ -41,33 +86,65 @@ def _run(named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, L
         for module in named.values():
             vars(module)["_training"] = False  # Dropout would draw from the random state.
         cache = snapshot.protect(make_cache(named[maker]))  # It may be one that is in use.
+        cache = pager.page(cache) if pager else cache
         for _ in range(_STEPS):
             statuses = {p: layer.hook() for p, layer in layers.items()}
+            for status in statuses.values():
+                status["trial"] = _Notes()
             named[path](mx.zeros((1, 1), mx.int32), cache=cache)
-    return {p: None if one["fused"] else one["obstacle"] for p, one in statuses.items()}
+    return {
+        p: Verdict(
+            layers[p].no_fusion or (None if status["fused"] else status["obstacle"]),
+            layers[p].no_attention or status["trial"].why_stock_attention(),
+            status["trial"].why_not_paged(),
+            maker if pager and not status["trial"].why_not_paged() else None,
+        )
+        for p, status in statuses.items()
+    }
+
+
+def _raised(step: str, error: Exception) -> str:
+    return f"{step} raised {type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _run_paged(
+    named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer], pager: Pager | None
+) -> dict[str, Verdict]:
+    """A model that cannot take paged caches is tried with its own."""
+    try:
+        return _run(named, path, maker, layers, pager)
+    except Exception as error:
+        if pager is None:
+            raise
+        why = _raised("a paged trial step", error)
+    verdicts = _run(named, path, maker, layers, None)
+    return {p: replace(verdict, not_paged=why) for p, verdict in verdicts.items()}
 
 
 def _contains(outer: str, inner: str) -> bool:
     return not outer or f"{inner}.".startswith(f"{outer}.")
 
 
-def find_obstacles(named: Mapping[str, Any], layers: Mapping[str, Layer]) -> Obstacles:
+def find_verdicts(
+    named: Mapping[str, Any], layers: Mapping[str, Layer], make_pager: Callable[[], Pager | None]
+) -> dict[str, Verdict]:
     """Tries the whole model. If it does not take tokens and a cache, tries the ones inside it."""
     models = sorted(
         (p for p, m in named.items() if not p or hasattr(m, "make_cache") or hasattr(m, "layers")),
         key=len,
     )
-    obstacles: Obstacles = {}
-    failures: Obstacles = {}
+    verdicts: dict[str, Verdict] = {}
+    failures: dict[str, Verdict] = {}
     for path in models:
-        inside = {p: one for p, one in layers.items() if _contains(path, p) and p not in obstacles}
+        inside = {p: one for p, one in layers.items() if _contains(path, p) and p not in verdicts}
         # A wrapper that makes caches decides which its language model gets.
         makers = [p for p in models if _contains(p, path) and hasattr(named[p], "make_cache")]
         for maker in dict.fromkeys([*makers, path]) if inside else ():
             try:
-                obstacles |= _run(named, path, maker, inside)
+                verdicts |= _run_paged(named, path, maker, inside, make_pager())
                 break
             except Exception as error:  # The report names it, unless a model further in runs.
-                why = f"a trial step raised {type(error).__name__}: {error}".partition("\n")[0]
-                failures = dict.fromkeys(inside, why) | failures
-    return failures | obstacles
+                why = _raised("a trial step", error)
+                failed = {p: Verdict(one.no_fusion or why, why, why) for p, one in inside.items()}
+                failures = failed | failures
+    return failures | verdicts

@@ -1,0 +1,237 @@
+"""The cache that mlx-lm sees. One class serves for one sequence or a batch, windowed or not."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from ...._extension import ext
+from . import dense
+from .sequences import Batch, Sequence
+from .step import Step, layout_of
+from .store import Store
+
+
+class _Unsaved:
+    """save_prompt_cache refuses a state that holds this, before it writes, and prints it."""
+
+    def __repr__(self) -> str:
+        return "a paged cache has only a share of its pools; save [c.to_dense() for c in cache]"
+
+
+_UNSAVED = _Unsaved()
+
+_MIXED = (
+    "A batch cannot have both paged caches and others, or those of two models or two calls of "
+    "accelerate with different options"
+)
+
+
+class PagedKVCache:
+    """One layer's keys and values, in pools that all of a model's sequences share."""
+
+    def __init__(self, store: Store, layer: int, batch: Batch | None = None) -> None:
+        self._store = store
+        self._layer = layer
+        self._batch = batch or store.ledger.batch([Sequence()])
+        self._step: Step | None = None  # The one that made the batch, if a step did.
+        self._dependencies: list[mx.array] | None = None
+
+    # What a model uses.
+
+    @property
+    def offset(self) -> int | mx.array:
+        batch = self._batch
+        if not batch.is_ragged:
+            return batch.sequences[0].length
+        if "offset" not in batch.memo:
+            batch.memo["offset"] = mx.array(batch.history(None))
+        offset: mx.array = batch.memo["offset"].__copy__()  # A model may add to it in place.
+        return offset
+
+    def make_mask(
+        self, N: int, window_size: int | None = None, return_array: bool = False
+    ) -> mx.array | str | None:
+        from mlx_lm.models.base import create_causal_mask
+
+        own = self._store.ledger.window
+        history, padding = layout_of(self._batch, own and own - 1)
+        window = window_size or own
+        if window and history + N <= window:
+            window = None
+        if padding is None and window is None and (N == 1 or not return_array):
+            return None if N == 1 else "causal"
+        mask: mx.array = create_causal_mask(N, history, window, left_padding=padding)
+        return mask
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        """Returns lazy gathers. Nothing evaluates them if our attention takes over."""
+        if ext.is_tracing():
+            raise ValueError(
+                "[accelerate] A paged cache is written in place, so it cannot be updated inside "
+                "mx.compile, mx.grad or another transform. Use cache.to_dense() there."
+            )
+        with self._store.lock:
+            step = self._store.write(self._layer, self._batch, keys, values)
+            self._batch, self._step, self._dependencies = step.advance.batch, step, None
+            return self._gather(step)
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        with self._store.lock:
+            self._batch.check()
+            return self._gather(self._step or self._store.view(self._batch))
+
+    def _gather(self, step: Step) -> tuple[mx.array, mx.array]:
+        store = self._store
+        native = store.indices(step).native
+        (k_pool, v_pool), (k_size, v_size) = store.pools[self._layer], store.sizes[self._layer]
+        return native.gather(k_pool, k_size), native.gather(v_pool, v_size)
+
+    @property
+    def keys(self) -> mx.array | None:
+        return None if self.empty() else self.keys_and_values()[0]
+
+    @keys.setter
+    def keys(self, value: mx.array) -> None:
+        self._depend_on(value)
+
+    @property
+    def values(self) -> mx.array | None:
+        return None if self.empty() else self.keys_and_values()[1]
+
+    @values.setter
+    def values(self, value: mx.array) -> None:
+        self._depend_on(value)
+
+    def _depend_on(self, value: object) -> None:
+        """Models assign mx.depends(cache.keys, ...), so that evaluating the state runs more."""
+        more = ext.dependencies_of_gather(value) if isinstance(value, mx.array) else None
+        if more is None:
+            raise ValueError("[accelerate] The keys and values of a paged cache cannot be assigned.")
+        self._dependencies = [*(self._dependencies or ()), *more]
+
+    # What generation uses.
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """Evaluating it does the writes, and gathers nothing."""
+        with self._store.lock:
+            pools = self._store.pools.get(self._layer) if self._step else None
+            return pools, self._dependencies, _UNSAVED
+
+    @property
+    def nbytes(self) -> int:
+        """Of the blocks that it holds. Each holder of a shared block counts it."""
+        pools = tree_flatten(self._store.pools.get(self._layer, ()))
+        blocks = sum(len(one.row.blocks) for one in self._batch.sequences)
+        return blocks * sum(x.nbytes // len(x) for _, x in pools)
+
+    def size(self) -> int:
+        return max(self._batch.history(self._store.ledger.window))
+
+    def empty(self) -> bool:
+        return not any(one.length for one in self._batch.sequences)
+
+    def is_trimmable(self) -> bool:
+        return not any(one.start for one in self._batch.sequences)
+
+    def trim(self, n: int) -> int:
+        batch = self._batch
+        n = min(n, max(batch.history(None)))
+        if n < 0 or not self._store.ledger.can_trim(batch, n):
+            raise ValueError(
+                f"[accelerate] trim needs a count that is not negative, and leaves the keys of a "
+                f"whole window, but got {n}."
+            )
+        if n:
+            self._become([one.trimmed(n) for one in batch.sequences], batch.is_ragged)
+        return n
+
+    def to_dense(self) -> Any:
+        """The cache of mlx-lm's own that has the same contents. It shares nothing with this one."""
+        with self._store.lock:
+            self._store.check(self._batch)
+            return dense.to_dense(self._store, self._layer, self._batch)
+
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> Any:
+        """mlx-lm calls this in every step, if it is given kv_bits itself."""
+        format = self._store.format
+        if format is None:
+            return self.to_dense().to_quantized(group_size, bits)
+        if format != (bits, group_size):
+            raise ValueError(
+                f"[accelerate] The pools have kv_bits={format.bits} and kv_group_size="
+                f"{format.group_size}, but mlx-lm was given {bits} and {group_size}."
+            )
+        return self
+
+    def __deepcopy__(self, memo: object) -> "PagedKVCache":
+        return PagedKVCache(self._store, self._layer, self._batch)
+
+    def __copy__(self) -> "PagedKVCache":
+        return self.__deepcopy__(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.to_dense(),)
+
+    # What batching uses. None of it moves a key.
+
+    @classmethod
+    def merge(cls, caches: list["PagedKVCache"]) -> "PagedKVCache":
+        merged = copy.copy(caches[0])
+        merged._become([one for cache in caches for one in merged._sequences_of(cache)], True)
+        return merged
+
+    def extend(self, other: "PagedKVCache") -> None:
+        self._become((*self._batch.sequences, *self._sequences_of(other)), True)
+
+    def filter(self, batch_indices: Iterable[int] | mx.array) -> None:
+        sequences = self._batch.sequences
+        self._become([sequences[int(index)] for index in batch_indices], True)
+
+    def extract(self, idx: int) -> "PagedKVCache":
+        ledger = self._store.ledger
+        sequence = self._batch.sequences[idx].within(ledger.window)
+        return PagedKVCache(self._store, self._layer, ledger.batch([sequence]))
+
+    def prepare(
+        self,
+        *,
+        left_padding: list[int] | None = None,
+        lengths: list[int] | None = None,
+        right_padding: list[int] | None = None,
+    ) -> None:
+        if left_padding and any(left_padding):
+            raise ValueError("[accelerate] A paged cache takes right_padding, but got left_padding.")
+        if right_padding and any(right_padding):
+            if lengths is None or len(lengths) != len(self._batch.sequences):
+                raise ValueError(
+                    f"[accelerate] right_padding needs the lengths of the "
+                    f"{len(self._batch.sequences)} prompts, but got {lengths}."
+                )
+            self._become(self._batch.sequences, True, tuple(lengths))
+
+    def finalize(self) -> None:
+        if self._batch.quotas is not None:
+            self._become(self._batch.sequences, True)
+
+    def _become(
+        self, sequences: Iterable[Sequence], is_ragged: bool, quotas: tuple[int, ...] | None = None
+    ) -> None:
+        self._batch, self._step = self._store.ledger.batch(sequences, is_ragged, quotas), None
+
+    def _sequences_of(self, other: object) -> tuple[Sequence, ...]:
+        if not isinstance(other, PagedKVCache):
+            raise ValueError(f"[accelerate] {_MIXED}, but got a {type(other).__name__}.")
+        if other._store is not self._store or other._layer != self._layer:
+            raise ValueError(f"[accelerate] {_MIXED}.")
+        return other._batch.sequences
+
+    @property
+    def _idx(self) -> NoReturn:
+        """What mlx-lm's own batches ask of a cache that joins them."""
+        raise AttributeError(f"[accelerate] {_MIXED}. Use cache.to_dense().")
+
+    left_padding = max_size = _temporal_order = _idx

@@ -1,0 +1,190 @@
+"""Which blocks each sequence of a batch has, and what a step does to them.
+
+Sequences and batches never change: a step makes new ones. So a copy of a cache is one more
+reference, and all layers of a model can share one batch, which is worked out once.
+"""
+
+import weakref
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .blocks import BLOCK_SIZE, Allocator, Block
+
+
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class Row:
+    """A row of the block table. It outlasts the steps that add no block, and so do its bytes."""
+
+    __slots__ = ("_bytes", "_epoch", "blocks")
+
+    def __init__(self, blocks: tuple[Block, ...]) -> None:
+        self.blocks = blocks
+        self._epoch = -1
+
+    def as_bytes(self, epoch: int) -> bytes:
+        if self._epoch != epoch:
+            self._bytes: bytes = array("i", [block.number for block in self.blocks]).tobytes()
+            self._epoch = epoch
+        return self._bytes
+
+
+class Outcome:
+    """Why the writes of a step were lost, if they were."""
+
+    error: str | None = None
+
+
+class Sequence(NamedTuple):
+    row: Row = Row(())
+    start: int = 0  # The tokens in the blocks that a window has freed.
+    length: int = 0
+    outcome: Outcome = Outcome()  # Of its last step.
+
+    @property
+    def held(self) -> int:
+        return self.length - self.start
+
+    def identity(self) -> tuple[object, ...]:
+        """A block only ever follows one row of blocks, so the last one stands for all."""
+        return *self.row.blocks[-1:], *self[1:]
+
+    def within(self, window: int | None) -> "Sequence":
+        """Without the blocks that lie wholly before its last `window` tokens."""
+        passed = (self.held - window) // BLOCK_SIZE if window else 0
+        if passed <= 0:
+            return self
+        row = Row(self.row.blocks[passed:])
+        return Sequence(row, self.start + passed * BLOCK_SIZE, self.length, self.outcome)
+
+    def trimmed(self, tokens: int) -> "Sequence":
+        length = self.length - tokens
+        if length <= 0:
+            return Sequence()
+        row = Row(self.row.blocks[: _blocks_for(length - self.start)])
+        return Sequence(row, self.start, length, self.outcome)
+
+
+class Batch:
+    """`is_ragged` tells a merged batch from one cache that was given several rows of tokens.
+
+    While prompts are padded on the right, `quotas` has the real tokens that each has still to get.
+    """
+
+    __slots__ = ("__weakref__", "is_ragged", "memo", "quotas", "sequences")
+
+    def __init__(
+        self, sequences: tuple[Sequence, ...], is_ragged: bool, quotas: tuple[int, ...] | None
+    ) -> None:
+        self.sequences = sequences
+        self.is_ragged = is_ragged
+        self.quotas = quotas
+        self.memo: dict[str, Any] = {}  # For what the layers derive from it.
+
+    def check(self) -> None:
+        for sequence in self.sequences:
+            if sequence.outcome.error:
+                raise RuntimeError(
+                    f"[accelerate] This cache lacks the keys of a step that failed with "
+                    f"{sequence.outcome.error}"
+                )
+
+    def history(self, limit: int | None) -> list[int]:
+        """How many of each sequence's tokens the model is shown."""
+        lengths = [one.length for one in self.sequences]
+        return lengths if limit is None else [min(length, limit) for length in lengths]
+
+
+class Advance(NamedTuple):
+    """What a step changes."""
+
+    batch: Batch  # Afterwards.
+    tokens: int  # In each row, padding included.
+    counts: list[int]  # Without padding.
+    taken: list[Block]
+    copies: list[tuple[Block, Block]]  # Shared blocks, and the own ones that they are copied to.
+    outcome: Outcome
+
+
+class Ledger:
+    """The bookkeeping of the layers that have one window."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+        self.allocator = Allocator()
+        self._batches: weakref.WeakValueDictionary[object, Batch] = weakref.WeakValueDictionary()
+
+    def batch(
+        self,
+        sequences: Iterable[Sequence],
+        is_ragged: bool = False,
+        quotas: tuple[int, ...] | None = None,
+    ) -> Batch:
+        """mlx-lm changes a batch once for each layer. They all get the same object."""
+        sequences = tuple(sequences)
+        key = *(one.identity() for one in sequences), is_ragged, quotas
+        batch = self._batches.get(key)
+        if batch is None:
+            batch = self._batches[key] = Batch(sequences, is_ragged, quotas)
+        return batch
+
+    def can_trim(self, batch: Batch, tokens: int) -> bool:
+        """Whether each sequence would still have its window."""
+        spare = [one.held - (self.window or 0) for one in batch.sequences if one.start]
+        return tokens <= min(spare, default=tokens)
+
+    def advance(self, batch: Batch, rows: int, tokens: int) -> Advance:
+        """Finds slots for a step's tokens. An empty cache takes any number of rows."""
+        sequences = batch.sequences
+        if len(sequences) != rows:
+            if batch.is_ragged or sequences[0].length:
+                raise ValueError(
+                    f"[accelerate] The cache has {len(sequences)} sequences, "
+                    f"but got keys for {rows}."
+                )
+            sequences = (Sequence(),) * rows
+        counts, quotas = [tokens] * rows, batch.quotas
+        if quotas is not None:
+            counts = [min(quota, tokens) for quota in quotas]
+            quotas = tuple(quota - count for quota, count in zip(quotas, counts, strict=True))
+        advance = Advance(Batch((), batch.is_ragged, quotas), tokens, counts, [], [], Outcome())
+        advance.batch.sequences = tuple(
+            self._grown(one.within(self.window), count, advance) if count else one
+            for one, count in zip(sequences, counts, strict=True)
+        )
+        return advance
+
+    def _grown(self, sequence: Sequence, count: int, advance: Advance) -> Sequence:
+        row, start, length, _ = sequence
+        fill = length % BLOCK_SIZE
+        # Whoever has filled a block may go on in it. Every other holder needs a copy.
+        keeps_last = fill > 0 and row.blocks[-1].filled == fill
+        if keeps_last:
+            row.blocks[-1].filled = min(fill + count, BLOCK_SIZE)
+        if not keeps_last or fill + count > BLOCK_SIZE:
+            kept = (length - start) // BLOCK_SIZE + keeps_last
+            end = length - start + count
+            fresh = [self.allocator.take() for _ in range(kept, _blocks_for(end))]
+            for index, block in enumerate(fresh, kept):
+                block.filled = min(end - index * BLOCK_SIZE, BLOCK_SIZE)
+            if fill and not keeps_last:
+                advance.copies.append((row.blocks[-1], fresh[0]))
+            advance.taken.extend(fresh)
+            row = Row((*row.blocks[:kept], *fresh))
+        return Sequence(row, start, length + count, advance.outcome)
+
+
+def slots_of(sequence: Sequence, count: int) -> list[int]:
+    """Those of its last `count` tokens."""
+    slots: list[int] = []
+    token, end = sequence.held - count, sequence.held
+    while token < end:
+        column, offset = divmod(token, BLOCK_SIZE)
+        first = sequence.row.blocks[column].number * BLOCK_SIZE + offset
+        run = min(BLOCK_SIZE - offset, end - token)
+        slots += range(first, first + run)
+        token += run
+    return slots

@@ -1,0 +1,195 @@
+"""The pools of the layers that have one window, and the order of what is done to them."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+from ...._extension import ext
+from ...._ops import copy_blocks
+from .blocks import BLOCK_SIZE
+from .sequences import Advance, Batch, Ledger, Outcome
+from .step import Indices, Step, layout_of, pack
+
+# A pool gets an eighth more blocks than it needs, and at least this many more.
+_SPARE_BLOCKS = 16
+
+# Pools are resized an eighth at a time, so that old and new ones are never all there at once.
+_SHARES = 8
+
+# Pools that are a fifth empty shrink after this many steps. At three quarters they do at once.
+_PATIENCE = 64
+
+Pools = tuple[Any, Any]  # K and V, each an array or a quantized triple.
+
+
+class Format(NamedTuple):
+    bits: int
+    group_size: int
+
+
+class _Writer(NamedTuple):
+    """The last step that was begun."""
+
+    step: Callable[[], Step | None]
+    outcome: Outcome
+    thread: threading.Thread
+
+
+def _roomy(blocks: int) -> int:
+    return blocks + max(blocks // 8, _SPARE_BLOCKS)
+
+
+class Store:
+    """A layer's pools are made by its first write. With `is_lazy`, nothing is ever evaluated."""
+
+    def __init__(self, window: int | None, format: Format | None, is_lazy: bool = False) -> None:
+        self.ledger = Ledger(window)
+        self.format = format
+        self.capacity = 0
+        self.pools: dict[int, Pools] = {}
+        self.sizes: dict[int, tuple[int, int]] = {}  # The head sizes of K and V.
+        self.lock = threading.RLock()
+        self._is_lazy = is_lazy
+        self._settled: dict[int, Pools] = {}  # The pools as they were before the last step.
+        self._writer = _Writer(lambda: None, Outcome(), threading.current_thread())
+        self._leases: list[tuple[mx.array, Advance]] = []
+        self._idle_steps = 0
+
+    def write(self, layer: int, batch: Batch, keys: mx.array, values: mx.array) -> Step:
+        """Appends a step's tokens to one layer's pools. The caller holds the lock."""
+        rows, _, tokens, _ = keys.shape
+        step: Step | None
+        known = batch.memo.get("step")
+        if not (
+            known is not None
+            and (step := known()) is not None
+            and layer not in step.layers
+            and step.advance.tokens == tokens
+            and len(step.advance.counts) == rows
+        ):
+            step = self._plan(batch, rows, tokens)
+        if step is not self._writer.step():
+            self._begin(step)
+        step.layers.add(layer)
+        pools = self.pools.get(layer) or self._make_pools(layer, keys, values)
+        indices = self.indices(step)
+        if indices.copies:
+            pools = tuple(copy_blocks(pools, *indices.copies))
+        self.pools[layer] = indices.native.write(*pools, keys, values)
+        return step
+
+    def view(self, batch: Batch) -> Step:
+        """A step that writes nothing."""
+        self.check(batch)
+        advance = Advance(batch, 0, [0] * len(batch.sequences), [], [], Outcome())
+        return Step(advance, layout_of(batch, self.ledger.window))
+
+    def indices(self, step: Step) -> Indices:
+        if step.indices is None or step.indices.epoch != self.ledger.allocator.epoch:
+            step.indices = pack(step.advance, step.layout, self.ledger)
+            self._leases.append((step.indices.packed, step.advance))
+        return step.indices
+
+    def blocks_in_use(self) -> int:
+        """A block stays taken until the last kernel that was given its number has finished."""
+        self._leases = [lease for lease in self._leases if not ext.is_unused(lease[0])]
+        return self.ledger.allocator.used
+
+    def check(self, batch: Batch) -> None:
+        """Raises if a step that the batch rests on has failed."""
+        self._settle()
+        batch.check()
+
+    def _plan(self, batch: Batch, rows: int, tokens: int) -> Step:
+        self.check(batch)
+        self.blocks_in_use()
+        window = self.ledger.window
+        step = Step(self.ledger.advance(batch, rows, tokens), layout_of(batch, window and window - 1))
+        batch.memo["step"] = weakref.ref(step)
+        return step
+
+    def _settle(self) -> None:
+        """Starts the writes that are still only in the graph.
+
+        Each write takes the pools from the one before. So a step that cannot be evaluated would
+        fail every later one, whoever's it is, unless the pools go back to what they were.
+        """
+        if self._is_lazy or not ext.has_pending_writes(self.pools.values()):
+            return
+        step, outcome, thread = self._writer
+        if thread is not threading.current_thread() and thread.is_alive() and step():
+            raise RuntimeError(
+                f"[accelerate] One thread at a time can use a model's paged caches, but "
+                f"{thread.name} has a step that it has not evaluated."
+            )
+        try:
+            mx.async_eval(list(self.pools.values()))
+        except Exception as error:  # The caches of that step raise it.
+            outcome.error = f"{type(error).__name__}: {error}"
+            self.pools = dict(self._settled)
+
+    def _begin(self, step: Step) -> None:
+        self._settle()
+        needed = 1 + max([block.number for block in step.advance.taken], default=0)
+        used = self.ledger.allocator.used
+        is_idle = self.capacity > max(_roomy(used) + _SPARE_BLOCKS, used + used // 4)
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
+        if needed > self.capacity:
+            self._resize(self.capacity, _roomy(needed))
+        elif self._idle_steps > _PATIENCE or self.capacity > 4 * _roomy(used):
+            self._shrink(used)
+        self._settled = dict(self.pools)
+        self._writer = _Writer(weakref.ref(step), step.advance.outcome, threading.current_thread())
+
+    def _shrink(self, used: int) -> None:
+        moves = self.ledger.allocator.plan_moves(used)
+        if moves:
+            sources, targets = (mx.array([pair[side].number for pair in moves]) for side in (0, 1))
+            self._replace(lambda pools: tuple(copy_blocks(pools, sources, targets)))
+            self.ledger.allocator.swap(moves)
+        self._resize(used, _roomy(used))
+
+    def _resize(self, kept: int, capacity: int) -> None:
+        """Every pool gets a new buffer, so whatever still reads the old one is not disturbed."""
+
+        def resized(x: mx.array) -> mx.array:
+            return mx.concatenate([x[:kept], mx.zeros((capacity - kept, *x.shape[1:]), x.dtype)])
+
+        self.capacity = kept  # What all pools have, should this fail half way.
+        self._replace(lambda pools: tree_map(resized, pools))
+        self.capacity, self._idle_steps = capacity, 0
+
+    def _replace(self, change: Callable[[Pools], Pools]) -> None:
+        layers = list(self.pools)
+        for share in range(min(_SHARES, len(layers))):
+            changed = {layer: change(self.pools[layer]) for layer in layers[share::_SHARES]}
+            if not self._is_lazy:
+                mx.eval(changed)
+            self.pools.update(changed)
+            self._settled = dict(self.pools)
+            if not self._is_lazy:
+                # MLX would keep the old buffers for arrays of their size, which never come.
+                mx.synchronize()
+                mx.clear_cache()
+
+    def _make_pools(self, layer: int, keys: mx.array, values: mx.array) -> Pools:
+        def pool(like: mx.array) -> Any:
+            _, heads, _, size = like.shape
+            shape = self.capacity, BLOCK_SIZE, heads
+            if not self.format:
+                return mx.zeros((*shape, size), like.dtype)
+            bits, group_size = self.format
+            if size % group_size:
+                raise ValueError(
+                    f"[accelerate] kv_group_size must divide the head size ({size}), "
+                    f"but got {group_size}."
+                )
+            scales, biases = (mx.zeros((*shape, size // group_size), like.dtype) for _ in range(2))
+            return mx.zeros((*shape, size * bits // 32), mx.uint32), scales, biases
+
+        self.sizes[layer] = keys.shape[3], values.shape[3]
+        return pool(keys), pool(values)
