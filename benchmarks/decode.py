@@ -1,23 +1,33 @@
-"""Tokens per second through mlx-lm's own loops, with and without accelerate.
+"""Whole models in mlx-lm: stock, accelerated and paged.
 
-The weights are random and in bfloat16. The two take turns on one model, and the median counts.
+The weights are random and in bfloat16. The ways take turns on one model, and the median counts.
 """
 
 import argparse
+import copy
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.generate import BatchGenerator, generate_step, generation_stream
 from mlx_lm.models import llama, qwen3
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
-from mlx_fused import accelerate, restore
+from mlx_fused import accelerate
+from mlx_fused._tools.bench.models import Ways, ways
 
-PROMPT, WARM_UP, TOKENS = 128, 8, 48
+PROMPT, WARM_UP, STEPS, KV_HEADS = 128, 6, 24, 8
+
+BATCHES = {
+    "1 x 128": [128],
+    "1 x 32k": [32_000],
+    "32 x 2k": [2000] * 32,
+    "32 ragged": [round(128 * 128 ** (i / 31)) // 2 for i in range(32)],
+}
 
 SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads vocab_size"
 SHAPES = {
@@ -31,11 +41,11 @@ def build(name: str) -> Any:
     module, sizes = SHAPES[name]
     settings = dict(zip(SIZES.split(), sizes, strict=True)) | {
         "model_type": module.__name__.rpartition(".")[2],
-        "num_key_value_heads": 8,
+        "num_key_value_heads": KV_HEADS,
         "head_dim": 64 if name == "Llama-3.2-1B" else 128,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
-        "max_position_embeddings": 32_768,
+        "max_position_embeddings": 65_536,
         "tie_word_embeddings": name != "Llama-3-8B",
     }
     model = module.Model(module.ModelArgs.from_dict(settings))
@@ -44,74 +54,167 @@ def build(name: str) -> Any:
     return model
 
 
-def rate(step: Callable[[], object]) -> float:
+def keys(model: Any, sequences: int, tokens: int) -> mx.array:
+    x = mx.random.normal((1, KV_HEADS, tokens, model.args.head_dim), mx.bfloat16)
+    mx.eval(x)
+    return mx.broadcast_to(x, (sequences, *x.shape[1:]))
+
+
+def append(caches: list[Any], x: mx.array) -> list[Any]:
+    for cache in caches:
+        cache.update_and_fetch(x, x)
+    mx.eval([cache.state for cache in caches])
+    return caches
+
+
+def merged(requests: list[list[Any]]) -> list[Any]:
+    return [layer[0].merge(layer) for layer in zip(*requests, strict=True)]
+
+
+def filled(model: Any, lengths: list[int]) -> list[Any]:
+    """The caches that the model has after such prompts, with random keys."""
+    if len(lengths) > 1 and not hasattr(model, "make_cache"):
+        # What merging would give, without holding it twice.
+        caches = [BatchKVCache([max(lengths) - own for own in lengths]) for _ in model.layers]
+        return append(caches, keys(model, len(lengths), max(lengths)))
+    requests = [append(make_prompt_cache(model), keys(model, 1, own)) for own in lengths]
+    return merged(requests) if len(lengths) > 1 else requests[0]
+
+
+def decoding(model: Any, caches: list[Any], sequences: int) -> Iterator[None]:
+    """As mlx-lm does, it builds each step while the one before runs."""
+    tokens = mx.zeros((sequences, 1), mx.int32)
+    while True:
+        previous, tokens = tokens, model(tokens, cache=caches).argmax(-1)
+        mx.async_eval(tokens)
+        yield mx.eval(previous)
+
+
+def milliseconds(step: Callable[[], object]) -> float:
     for _ in range(WARM_UP):
         step()
     start = time.perf_counter()
-    for _ in range(TOKENS):
+    for _ in range(STEPS):
         step()
-    return TOKENS / (time.perf_counter() - start)
+    return (time.perf_counter() - start) * 1e3 / STEPS
 
 
-def single(model: Any, **options: Any) -> float:
-    return rate(generate_step(mx.arange(PROMPT), model, max_tokens=-1, **options).__next__)
+def step(model: Any, lengths: list[int]) -> float:
+    return milliseconds(decoding(model, filled(model, lengths), len(lengths)).__next__)
+
+
+def first_token(model: Any, length: int) -> float:
+    start = time.perf_counter()
+    next(generate_step(mx.arange(length), model))
+    return (time.perf_counter() - start) * 1e3
+
+
+def single(model: Any) -> float:
+    return milliseconds(generate_step(mx.arange(PROMPT), model, max_tokens=-1).__next__)
 
 
 def batched(model: Any, size: int) -> float:
-    generator = BatchGenerator(model, max_tokens=4 * TOKENS, prefill_batch_size=size)
+    generator = BatchGenerator(model, max_tokens=4 * STEPS, prefill_batch_size=size)
     generator.insert([list(range(PROMPT - index)) for index in range(size)])
     try:
-        return size * rate(generator.next)
+        return milliseconds(generator.next)
     finally:
         generator.close()
 
 
-LOOPS = {
-    "plain": single,
-    "rotating, wrapped": partial(single, max_kv_size=PROMPT),
-    "8-bit cache": partial(single, kv_bits=8, quantized_kv_start=0),
-    "batch of 8": partial(batched, size=8),
-    "batch of 32": partial(batched, size=32),
+TIMINGS: dict[str, dict[str, Callable[[Any], float]]] = {
+    "steps": {name: partial(step, lengths=lengths) for name, lengths in BATCHES.items()},
+    "first-token": {f"{n} tokens": partial(first_token, length=n) for n in (128, 8000)},
+    "loops": {"generate": single} | {f"batch of {n}": partial(batched, size=n) for n in (8, 32)},
 }
 
 
-def compare(model: Any, loop: Callable[[Any], float], rounds: int) -> str:
-    restore(model)
-    try:
-        loop(model)
-    except RuntimeError as error:
-        return f"stock MLX cannot run this: {error}"[:80]
-    rates: dict[Any, list[float]] = {restore: [], accelerate: []}
-    peaks: dict[Any, list[int]] = {restore: [], accelerate: []}
+def active_memory() -> int:
+    gc.collect()
+    mx.synchronize()
+    mx.synchronize(generation_stream)
+    return mx.get_active_memory()
+
+
+def compare(model: Any, timing: Callable[[Any], float], ways: Ways, rounds: int) -> str:
+    times: dict[str, list[float]] = {way: [] for way in ways}
     for _ in range(rounds):
-        for prepare, own in rates.items():
+        for way, prepare in ways.items():
             prepare(model)
-            gc.collect()
-            mx.synchronize()
-            mx.reset_peak_memory()
-            own.append(loop(model))
-            peaks[prepare].append(mx.get_peak_memory())
-    stock, fused = (statistics.median(own) for own in rates.values())
-    memory = statistics.median(peaks[accelerate]) / statistics.median(peaks[restore])
-    return f"{stock:>9.0f}{fused:>9.0f}{fused / stock:>9.2f}x{memory:>12.3f}x"
+            active_memory()
+            times[way].append(timing(model))
+    medians = {way: statistics.median(own) for way, own in times.items()}
+    return "; ".join(
+        f"{way} {ms:.2f} ms ({medians['stock'] / ms:.2f}x)" for way, ms in medians.items()
+    )
+
+
+def bytes_of(model: Any, tokens: int, bits: int | None) -> float:
+    """A quantized group of 64 features has a scale and a bias."""
+    feature = bits / 8 + 4 / 64 if bits else 2
+    return tokens * len(model.layers) * 2 * KV_HEADS * model.args.head_dim * feature
+
+
+def held_after_decoding(model: Any, make: Callable[[], list[Any]], sequences: int) -> int:
+    before = active_memory()
+    steps = decoding(model, make(), sequences)
+    milliseconds(steps.__next__)
+    return active_memory() - before
+
+
+def growth_peak(model: Any) -> float:
+    """The most memory for each byte of tokens, while a batch grows from 2,000 tokens to 3,000."""
+    chunk, before = keys(model, 32, 25), active_memory()
+    caches, peaks = filled(model, BATCHES["32 x 2k"]), []
+    while caches[0].size() < 3000:
+        mx.reset_peak_memory()
+        tokens = 32 * append(caches, chunk)[0].size()
+        peaks.append((mx.get_peak_memory() - before) / bytes_of(model, tokens, None))
+    return max(peaks)
+
+
+def memory(model: Any) -> Iterator[tuple[str, str]]:
+    lengths = BATCHES["32 ragged"]
+    tokens = sum(lengths) + len(lengths) * (WARM_UP + STEPS)
+    for way, prepare in ways(8, 4).items():
+        prepare(model)
+        held = held_after_decoding(model, partial(filled, model, lengths), len(lengths))
+        needed = bytes_of(model, tokens, getattr(prepare, "keywords", {}).get("kv_bits"))
+        yield f"32 ragged, {way}", f"{held / 2**30:.2f} GiB ({held / needed:.2f}x its tokens)"
+
+    def on_one_prefix() -> list[Any]:
+        prefix = filled(model, [8000])
+        return merged([copy.deepcopy(prefix) for _ in range(32)])
+
+    accelerate(model, paged=True)
+    held = held_after_decoding(model, on_one_prefix, 32)
+    yield "32 on one prefix", f"{held / bytes_of(model, 8000, None):.2f}x the prefix"
+    yield "peak while growing", f"{growth_peak(model):.2f}x its tokens"
 
 
 def main() -> None:
+    parts = [*TIMINGS, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Llama-3-8B"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8), default=[])
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(mx.device_info()["device_name"])
-    print(f"{'shape':<14}{'cache':<19}{'stock':>9}{'fused':>9}{'speed-up':>10}{'peak memory':>13}")
     for name in options.models:
         model = build(name)
-        for cache in options.loops:
-            print(
-                f"{name:<14}{cache:<19}{compare(model, LOOPS[cache], options.rounds)}", flush=True
+        for part in options.parts:
+            # A first token takes so little time that it needs more rounds, and can have them.
+            rounds = options.rounds * (3 if part == "first-token" else 1)
+            lines = (
+                (case, compare(model, timing, ways(*options.kv_bits), rounds))
+                for case, timing in TIMINGS.get(part, {}).items()
             )
+            for case, line in memory(model) if part == "memory" else lines:
+                print(f"{name:<14}{part:<13}{case:<26}{line}", flush=True)
+                mx.clear_cache()
         del model
-        mx.clear_cache()
+        gc.collect()
 
 
 if __name__ == "__main__":

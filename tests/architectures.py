@@ -24,6 +24,7 @@ import mlx_fused
 from checkpoints import CHECKPOINTS, VOCABULARY, architecture, scaled_down
 from checkpoints import LAYERS as LAYERS
 from helpers import distance, primitives
+from mlx_fused._tools.bench.models import can_batch
 from toolchain import ROOT
 
 TOLERANCE = 1e-4
@@ -122,9 +123,11 @@ def serve(model, requests=REQUESTS):
         tokens = itertools.count(number, 13)
         return lambda _: mx.array([next(tokens) % VOCABULARY], mx.uint32)
 
-    generator = BatchGenerator(model, prefill_step_size=8, stream=mx.default_stream(mx.default_device()))
+    generator = BatchGenerator(
+        model, prefill_step_size=8, stream=mx.default_stream(mx.default_device())
+    )
     logprobs = [[] for _ in requests]
-    for step in itertools.count():
+    for step in range(100):
         for number, (joins, length, new) in enumerate(requests):
             if joins == step:
                 prompt = [(7 * i + 5 * number) % VOCABULARY for i in range(length)]
@@ -134,6 +137,7 @@ def serve(model, requests=REQUESTS):
         if all(len(got) == new for got, (*_, new) in zip(logprobs, requests, strict=True)):
             logprobs = mx.stack([row for rows in logprobs for row in rows])
             return mx.where(mx.isinf(logprobs), 0, logprobs)
+    raise AssertionError("The requests did not finish.")
 
 
 @dataclass
@@ -159,18 +163,29 @@ class Outcome:
     def is_right(self):
         return self.difference < TOLERANCE and self.is_borne_out()
 
-    def summary(self):
-        reasons = "; ".join(sorted(set(self.report.skipped.values())))
-        if self.launches:
-            return "Fused, but for some layers" if reasons else "Fused"
-        return f"Runs stock: {reasons or 'it has no attention module'}"
+
+def summary(plain, paged):
+    """The cells of a row of the table."""
+
+    def cell(yes, no, without):
+        reasons = "; ".join(sorted(set(no.values())))
+        if yes:
+            return "Some layers" if reasons else "Yes"
+        return f"No: {reasons or without}"
+
+    report, nothing = paged.report, "it has no attention module"
+    return (
+        cell(plain.report.fused, plain.report.skipped, nothing),
+        cell(report.paged, report.not_paged, nothing),
+        cell(report.attention, report.stock_attention, nothing),
+    )
 
 
 def check(model):
     """The outcomes of plain and of paged accelerate."""
     caches = make_prompt_cache(model)
     passes = max(1, len(caches) // len(model.layers))
-    batches = all(hasattr(one, "merge") for cache in caches for one in getattr(cache, "caches", [cache]))
+    batches = can_batch(model)
     expected, _ = decode(model)
     served = serve(model) if batches else None
     outcomes = []
@@ -188,14 +203,17 @@ def table(outcomes):
     """What follows the marker in docs/models.md."""
     rows = {}
     for name, entry in CHECKPOINTS.items():
-        text = outcomes[name].summary() if name in TRIED else f"Not tried: {NOT_TRIED[name]}"
+        cells = (
+            summary(*outcomes[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
+        )
         is_published = entry["source"].startswith(("config.json", "quoted"))
-        rows.setdefault(text, []).append(name if is_published else f"{name}†")
+        rows.setdefault(" | ".join(cells), []).append(name if is_published else f"{name}†")
+    largest_first = sorted(rows.items(), key=lambda row: (-len(row[1]), row[0]))
     lines = [
         f"\nWith mlx-lm {mlx_lm.__version__}:\n",
-        "| outcome | count | architectures |",
-        "| --- | --- | --- |",
-        *(f"| {text} | {len(own)} | {', '.join(own)} |" for text, own in sorted(rows.items())),
+        "| fused | paged | our attention, when paged | count | architectures |",
+        "| --- | --- | --- | --- | --- |",
+        *(f"| {text} | {len(own)} | {', '.join(own)} |" for text, own in largest_first),
         "\nA name with a slash is a further checkpoint whose attention differs. "
         "`tests/checkpoints.json` names\neach checkpoint and the source of its settings. "
         "† marks settings that are a config class's defaults, or\nmade up, "
@@ -207,10 +225,13 @@ def table(outcomes):
 def main(chosen):
     outcomes = {}
     for name in chosen or TRIED:
-        outcome = outcomes[name] = check(build(name))
-        print(f"{name}: {outcome.launches} launches, off by {outcome.difference:.0e}.", end=" ")
-        print(outcome.summary())
-    if wrong := [name for name, outcome in outcomes.items() if not outcome.is_right()]:
+        both = outcomes[name] = check(build(name))
+        print(
+            f"{name}: off by {max(one.difference for one in both):.0e}.", *summary(*both), sep=" | "
+        )
+    if wrong := [
+        name for name, both in outcomes.items() if not all(one.is_right() for one in both)
+    ]:
         sys.exit(f"Wrong logits, or a report that the graph does not bear out: {wrong}")
     if not chosen:
         prose = DOCS.read_text("utf-8").partition(MARKER)[0]

@@ -125,12 +125,21 @@ def rope_cache(
     arg4: object | None,
     arg5: object | None,
     arg6: int | None,
-    arg7: Rotary | None,
-    arg8: object | None,
+    arg7: object | None,
+    arg8: Rotary | None,
     arg9: object | None,
-    arg10: float | None,
+    arg10: object | None,
+    arg11: float | None,
     /,
 ) -> tuple[mlx.core.array, Any, Any]: ...
+def write_slots(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    /,
+) -> tuple[Any, Any]: ...
 
 class Backend:
     @property

@@ -28,9 +28,9 @@ def test_every_architecture_has_a_checkpoint():
 def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
     if name in NOT_TRIED:
         pytest.skip(NOT_TRIED[name])
-    got = outcome(name)
-    assert got.difference < TOLERANCE
-    assert got.launches == got.passes * len(got.report.fused)
+    for got in outcome(name):
+        assert got.difference < TOLERANCE
+        assert got.is_borne_out()
 
 
 @pytest.mark.parametrize("name", ["llama", "granite", "granitemoe", "granitemoehybrid/antares"])

@@ -133,21 +133,33 @@ Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
     Any values,
     Any offset,
     int index,
+    Any slots,
     const Rotary& rotary,
     Any q_norm,
     Any k_norm,
     double norm_eps) {
   const PoolArguments read("accelerate");
+  const Destination destination = {index, read.optional_array("slots", slots)};
   const Update update = {
       read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
-      true};
+      !destination.slots};
   Results out(rope_cache(
-      read.array("q", q), update, read_offset(read, offset), {.index = index}, rotary,
+      read.array("q", q), update, read_offset(read, offset), destination, rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
       read.stream(nb::none())));
   return out.tuple(
       {out.array(), out.pool(update.k_pool.is_quantized()),
        out.pool(update.v_pool.is_quantized())});
+}
+
+Tuple<nb::any, nb::any> bind_write_slots(Any k, Any v, Any keys, Any values, Any slots) {
+  const PoolArguments read("accelerate");
+  const Update update = {
+      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
+      false};
+  Results out(write_slots(update, read.array("slots", slots), read.stream(nb::none())));
+  return out.tuple(
+      {out.pool(update.k_pool.is_quantized()), out.pool(update.v_pool.is_quantized())});
 }
 
 }  // namespace
@@ -167,6 +179,7 @@ void define_family(nb::module_& module) {
   define_op(module, "append_kv", bind_append_kv);
   define_op(module, "locate_tokens", bind_locate_tokens);
   define_op(module, "rope_cache", bind_rope_cache);
+  define_op(module, "write_slots", bind_write_slots);
 }
 
 }  // namespace mlx_fused::rope

@@ -4,15 +4,19 @@ import argparse
 import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from .._integrations.mlx_lm import commands as lm_commands
 from . import info
-from .bench import report, timing
+from .bench import models, report, timing
+
+_OPS_FLAGS = ("ops", "tokens", "heads_per_thread")
+_MODEL_FLAGS = ("prompt", "batch", "kv_bits")
 
 
 def _progress(text: str) -> None:
@@ -34,19 +38,61 @@ def _selftest_command(options: argparse.Namespace) -> int:
 
 
 def _bench_command(options: argparse.Namespace) -> int:
+    for name in _OPS_FLAGS if options.model else _MODEL_FLAGS:
+        if getattr(options, name):
+            rule = "cannot be used with" if options.model else "needs"
+            sys.exit(f"mlx-fused: --{name.replace('_', '-')} {rule} --model")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         sys.exit("mlx-fused: --plot needs matplotlib; run: pip install matplotlib")
     facts, healthy = info.collect()
-    print(info.as_text(facts))
+    print(info.as_text(facts), flush=True)
     if not healthy:
         return 1
+    (_bench_model if options.model else _bench_ops)(options, facts)
+    return 0
+
+
+def _bench_model(options: argparse.Namespace, facts: dict[str, Any]) -> None:
+    try:
+        from mlx_lm import load
+    except ImportError as error:
+        sys.exit(f"mlx-fused: --model needs mlx-lm ({error}); run: pip install mlx-lm")
+    ways = models.ways(*filter(None, [options.kv_bits]))
+    try:
+        model = load(options.model)[0]
+        summary = [*ways.values()][-1](model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"mlx-fused: cannot time {options.model}: {error}")
+    print(f"\n{options.model}\n{summary}\n\n{models.HEADER}", flush=True)
+    prompt, batch, tokens, rounds = (4096, 8, 64, 3) if timing.on_gpu() else (64, 4, 8, 1)
+    prompt, batch = options.prompt or prompt, options.batch or batch
+    results: list[models.Result] = []
+    for lengths in ([prompt], models.ragged(prompt, batch)):
+        if len(lengths) > 1 and not models.can_batch(model):
+            print("\nmlx-lm cannot batch this model.")
+            break
+        results += (own := models.measure(model, lengths, ways, tokens, rounds, _progress))
+        _progress("")
+        print(models.rows(own), flush=True)
+    if options.json:
+        document = {"system": facts, "model": options.model, "report": str(summary)}
+        _write_json(options.json, document | {"results": [*map(asdict, results)]})
+    if options.plot:
+        models.plot(results, f"{options.model} on {facts['device']}", options.plot)
+
+
+def _write_json(path: Path, document: dict[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _bench_ops(options: argparse.Namespace, facts: dict[str, Any]) -> None:
     rate = timing.streaming_rate()
     print(
         f"\nStreaming rate: {rate:.1f} GB/s. Times are per call, in bfloat16, with graph building."
     )
     print(report.HEADER, flush=True)
     sizes = options.tokens or ([1, 8, 64, 512, 4096] if timing.on_gpu() else [1, 64, 512])
-    work = [(op, tokens) for op in options.ops for tokens in sizes]
+    work = [(op, tokens) for op in options.ops or report.CONTESTS for tokens in sizes]
     results = []
     for done, (op, tokens) in enumerate(work):
         _progress(f"[{done + 1}/{len(work)}] {op}, {tokens} tokens")
@@ -55,17 +101,18 @@ def _bench_command(options: argparse.Namespace) -> int:
         print(report.row(results[-1]), flush=True)
     if options.json:
         rows = [asdict(result) | {"speedup": result.speedup} for result in results]
-        document = {"system": facts, "streaming_gb_per_s": rate, "results": rows}
-        options.json.write_text(json.dumps(document, indent=2) + "\n")
+        _write_json(options.json, {"system": facts, "streaming_gb_per_s": rate, "results": rows})
     if options.plot:
         report.plot(results, facts["device"], options.plot)
-    return 0
 
 
-def _tokens(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 1 << 17:
-        raise argparse.ArgumentTypeError(f"must be from 1 to {1 << 17}, but got {text}")
-    return int(text)
+def _count(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but got {text}")
+        return int(text)
+
+    return read
 
 
 def _new_file(text: str) -> Path:
@@ -87,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, summary in (
         ("info", _info_command, "show versions, the back end and the device"),
         ("selftest", _selftest_command, "check every kernel on this device against an oracle"),
-        ("bench", _bench_command, "time the ops against stock MLX"),
+        ("bench", _bench_command, "time the ops, or a whole model, against stock MLX"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument(
@@ -99,15 +146,17 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=f"mlx_lm.{name} with its own flags, on an accelerated model")
 
     bench, ops = commands.choices["bench"], list(report.CONTESTS)
-    bench.add_argument(
-        "--ops", nargs="+", choices=ops, default=ops, metavar="OP", help=", ".join(ops)
-    )
-    bench.add_argument("--tokens", nargs="+", type=_tokens, metavar="N", help="batch sizes to time")
-    bench.add_argument(
-        "--heads-per-thread", type=int, choices=(1, 2, 4), default=0, help="force this on a GPU"
-    )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results here")
-    bench.add_argument("--plot", type=_image, metavar="FILE", help="also plot the speed-ups here")
+    bench.add_argument("--plot", type=_image, metavar="FILE", help="also plot them here")
+    add = bench.add_argument_group("ops").add_argument
+    add("--ops", nargs="+", choices=ops, metavar="OP", help=", ".join(ops))
+    add("--tokens", nargs="+", type=_count(1, 1 << 17), metavar="N", help="batch sizes to time")
+    add("--heads-per-thread", type=int, choices=(1, 2, 4), default=0, help="force this on a GPU")
+    add = bench.add_argument_group("a whole model: stock, accelerated and paged").add_argument
+    add("--model", metavar="PATH_OR_REPO", help="anything that mlx-lm loads")
+    add("--prompt", type=_count(2, 1 << 20), metavar="N", help="tokens in the longest prompt")
+    add("--batch", type=_count(2, 1024), metavar="N", help="sequences in the ragged batch")
+    add("--kv-bits", type=int, choices=(4, 8), help="also time quantized pools")
     return parser
 
 

@@ -1,20 +1,67 @@
 """mlx-lm's own commands, with every model that they load accelerated."""
 
+import argparse
 import importlib
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 from . import accelerate
+from .paged.model import read_format
 
 COMMANDS = ("generate", "chat", "server")
 
+_NOT_WITH_PAGED = {
+    "max_kv_size": "a paged cache keeps all the keys that the model attends to",
+    "prompt_cache_file": "the file holds one of mlx-lm's own caches",
+    "quantized_kv_start": "pools are quantized from the first token on",
+}
 
-def _accelerating(load: Callable[..., Any]) -> Callable[..., Any]:
+
+def _as_flags(text: str) -> str:
+    return re.sub(r"\b\w*(kv|cache)_\w+", lambda name: f"--{name[0].replace('_', '-')}", text)
+
+
+def _parser_that_fills(options: dict[str, Any]) -> type:
+    """mlx-lm's parser with --paged. It moves the options of accelerate into `options`."""
+
+    class Parser(argparse.ArgumentParser):
+        def parse_args(self, *arguments: Any, **keywords: Any) -> Any:
+            self.add_argument("--paged", action="store_true", help="Use mlx-fused's paged cache.")
+            can_quantize = self.get_default("kv_group_size") is not None
+            if not can_quantize:
+                self.add_argument("--kv-bits", type=int, help="4 or 8. Needs --paged.")
+                self.add_argument("--kv-group-size", type=int, default=64, help="32, 64 or 128.")
+            flags = super().parse_args(*arguments, **keywords)
+            if flags.paged:
+                # A default that mlx-lm chose is not a request.
+                self.set_defaults(quantized_kv_start=0)
+                self._take_options(flags := super().parse_args(*arguments, **keywords))
+            elif not can_quantize and (flags.kv_bits, flags.kv_group_size) != (None, 64):
+                self.error("--kv-bits and --kv-group-size need --paged")
+            return flags
+
+        def _take_options(self, flags: argparse.Namespace) -> None:
+            for name, why in _NOT_WITH_PAGED.items():
+                if getattr(flags, name, None):
+                    self.error(f"{_as_flags(name)} cannot be used with --paged: {why}")
+            options.update(paged=True, kv_bits=flags.kv_bits, kv_group_size=flags.kv_group_size)
+            try:
+                read_format(**options)
+            except ValueError as error:
+                self.error(_as_flags(str(error).removeprefix("[accelerate] ")))
+            flags.kv_bits = None  # Otherwise the server would not batch.
+
+    return Parser
+
+
+def _accelerating(load: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     def load_and_accelerate(*args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
-        print(accelerate(loaded[0]), file=sys.stderr)
+        print(accelerate(loaded[0], **options), file=sys.stderr)
         return loaded
 
     return load_and_accelerate
@@ -25,11 +72,17 @@ def run(command: str, arguments: Sequence[str]) -> int:
         module = importlib.import_module(f"mlx_lm.{command}")
     except ImportError as error:
         sys.exit(f"mlx-fused: {command} needs mlx-lm ({error}); run: pip install mlx-lm")
+    options: dict[str, Any] = {}
     with ExitStack() as undo:
+
+        def replace(owner: object, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
         for name in vars(module).keys() & {"load", "sharded_load"}:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, _accelerating(getattr(module, name)))
-        undo.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = [f"mlx-fused {command}", *arguments]
+            replace(module, name, _accelerating(getattr(module, name), options))
+        parser = {"ArgumentParser": _parser_that_fills(options)}
+        replace(module, "argparse", SimpleNamespace(**vars(argparse) | parser))
+        replace(sys, "argv", [f"mlx-fused {command}", *arguments])
         module.main()
     return 0

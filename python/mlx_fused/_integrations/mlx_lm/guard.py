@@ -28,7 +28,9 @@ def _data(dtype: mx.Dtype, *shape: int) -> mx.array:
 
 def _pool(dtype: mx.Dtype, format: Format | None) -> Any:
     rows = _data(dtype, _BLOCKS, _BLOCK_SIZE, _HEADS, _SIZE)
-    return tuple(mx.quantize(rows, format.group_size, format.bits, stream=mx.cpu)) if format else rows
+    return (
+        tuple(mx.quantize(rows, format.group_size, format.bits, stream=mx.cpu)) if format else rows
+    )
 
 
 def _rows(pool: Any, format: Format | None) -> mx.array:
@@ -52,14 +54,18 @@ def _rope(dtype: mx.Dtype, format: Format | None) -> Comparison:
 
     def rotated(x: mx.array) -> mx.array:
         heads = x.astype(mx.float32).swapaxes(0, 1)
-        return mx.fast.rope(heads, _SIZE, traditional=False, base=1e4, scale=1, offset=5).swapaxes(0, 1)
+        return mx.fast.rope(heads, _SIZE, traditional=False, base=1e4, scale=1, offset=5).swapaxes(
+            0, 1
+        )
 
     return [q_rot, *written], lambda: [rotated(q), rotated(k), v]
 
 
 def _attention(dtype: mx.Dtype, format: Format | None) -> Comparison:
     q, pool = _data(dtype, 1, 2 * _HEADS, _SIZE), _pool(dtype, format)
-    out = paged_attention(q, pool, pool, mx.array([_KEYS]), block_table=mx.array([_TABLE]), scale=0.1)
+    out = paged_attention(
+        q, pool, pool, mx.array([_KEYS]), block_table=mx.array([_TABLE]), scale=0.1
+    )
 
     def stock() -> list[mx.array]:
         keys = mx.repeat(_sequence(pool, format), 2, axis=1)

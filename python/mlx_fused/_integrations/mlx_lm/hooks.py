@@ -14,7 +14,15 @@ import mlx.core as mx
 
 from ..._extension import ext
 from ..._ops.rotary import Rotary
-from ..._patches import caller_of, function_of, is_function_of, is_from_mlx, is_method_of, is_native, stock_of
+from ..._patches import (
+    caller_of,
+    function_of,
+    is_from_mlx,
+    is_function_of,
+    is_method_of,
+    is_native,
+    stock_of,
+)
 from . import caches
 from .classes import transparent_subclass
 from .paged.model import MAKE_CACHE, PAGER, Pager

@@ -75,7 +75,11 @@ def _cache_maker(modules: list[Any]) -> Callable[[Any], Any]:
 
 
 def _run(
-    named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer], pager: Pager | None
+    named: Mapping[str, Any],
+    path: str,
+    maker: str,
+    layers: Mapping[str, Layer],
+    pager: Pager | None,
 ) -> dict[str, Verdict]:
     """Runs the model at `path` with the caches that are usual for the one at `maker`."""
     way = [p for p in named if _contains(maker, p) and _contains(p, next(iter(layers)))]
@@ -108,7 +112,11 @@ def _raised(step: str, error: Exception) -> str:
 
 
 def _run_paged(
-    named: Mapping[str, Any], path: str, maker: str, layers: Mapping[str, Layer], pager: Pager | None
+    named: Mapping[str, Any],
+    path: str,
+    maker: str,
+    layers: Mapping[str, Layer],
+    pager: Pager | None,
 ) -> dict[str, Verdict]:
     """A model that cannot take paged caches is tried with its own."""
     try:

@@ -69,7 +69,8 @@ class Allocator:
         for block, spare in moves:
             old, new = block.number, spare.number
             moved, left = self._holders[old], self._holders[new]
-            assert moved is not None and left is not None
+            assert moved is not None
+            assert left is not None
             self._holders[new], self._holders[old] = moved, left
             block.number = moved.number = new
             spare.number = left.number = old

@@ -109,7 +109,9 @@ class PagedKVCache:
         """Models assign mx.depends(cache.keys, ...), so that evaluating the state runs more."""
         more = ext.dependencies_of_gather(value) if isinstance(value, mx.array) else None
         if more is None:
-            raise ValueError("[accelerate] The keys and values of a paged cache cannot be assigned.")
+            raise ValueError(
+                "[accelerate] The keys and values of a paged cache cannot be assigned."
+            )
         self._dependencies = [*(self._dependencies or ()), *more]
 
     # What generation uses.
@@ -204,7 +206,9 @@ class PagedKVCache:
         right_padding: list[int] | None = None,
     ) -> None:
         if left_padding and any(left_padding):
-            raise ValueError("[accelerate] A paged cache takes right_padding, but got left_padding.")
+            raise ValueError(
+                "[accelerate] A paged cache takes right_padding, but got left_padding."
+            )
         if right_padding and any(right_padding):
             if lengths is None or len(lengths) != len(self._batch.sequences):
                 raise ValueError(

@@ -79,7 +79,7 @@ def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
 
 
 class Step:
-    """An advance, and the layers that have taken it. Each may, once, since slots are written once."""
+    """An advance, and the layers that have taken it. None may twice: a slot is written once."""
 
     __slots__ = ("__weakref__", "advance", "indices", "layers", "layout")
 

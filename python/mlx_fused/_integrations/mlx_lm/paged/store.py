@@ -108,7 +108,9 @@ class Store:
         self.check(batch)
         self.blocks_in_use()
         window = self.ledger.window
-        step = Step(self.ledger.advance(batch, rows, tokens), layout_of(batch, window and window - 1))
+        step = Step(
+            self.ledger.advance(batch, rows, tokens), layout_of(batch, window and window - 1)
+        )
         batch.memo["step"] = weakref.ref(step)
         return step
 

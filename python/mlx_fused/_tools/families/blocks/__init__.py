@@ -1,1 +1,1 @@
-"""The checks and benchmarks of copy_blocks."""
+"""The checks and benchmarks of copy_blocks and the gather."""

@@ -1,14 +1,17 @@
-"""The cases of copy_blocks. Their oracle is NumPy's own indexing."""
+"""The cases of copy_blocks and the gather. Their oracle is NumPy's own indexing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
+from ...._extension import ext
 from ...._ops import copy_blocks
-from ...verify.arrays import LAYOUTS, Mismatch, Shape, bits_of, check_bits, encode, place
+from ...verify import oracle
+from ...verify.arrays import LAYOUTS, Mismatch, Shape, bits_of, check_bits, decode, encode, place
 from ...verify.case import Named
+from ...verify.pools import FORMATS, Pools, check_buffers
 
 
 @dataclass(frozen=True)
@@ -62,4 +65,56 @@ def _copies() -> Named:
     yield "unsigned indices", CopyCall([(6, 8)], (2**32 - 1, 2), (0, 1), index_dtype=mx.uint32)
 
 
-CASES = {"copy_blocks": (_copies,)}
+@dataclass(frozen=True)
+class GatherCall:
+    """The private op that shows a paged cache to stock code."""
+
+    table: Sequence[Sequence[int]] = ((5, 0, 3), (2, -1, -1), (4, 1, -1))
+    lengths: Sequence[int] = (11, 1, 6)
+    shifts: Sequence[int] = (0, -10, -3)
+    columns: int = 11
+    size: int = 64
+    pools: Pools = field(default_factory=lambda: Pools("NHD", 6, 4))
+
+    def __call__(self, dtype: mx.Dtype) -> None:
+        pool = self.pools.make(np.random.default_rng(7), dtype, 3, (self.size, self.size))[0]
+        indices = (mx.array(list(x), mx.int32) for x in (self.table, self.lengths, self.shifts))
+        dense = ext.gather(pool.argument, self.size, *indices, self.columns)
+
+        first, *more = (part.expected for part in pool.parts)
+        rows = decode(first, dtype) if not more else first
+        if more:
+            scales, biases = (decode(bits, dtype) for bits in more)
+            rows = oracle.dequantize(first.astype(np.int64), scales, biases, self.size)
+        expected = np.zeros((len(self.table), 3, self.columns, self.size))
+        for sequence, blocks in enumerate(self.table):
+            for column in range(self.columns):
+                key = column + self.shifts[sequence]
+                index, offset = divmod(key, self.pools.block_size)
+                is_held = 0 <= key < self.lengths[sequence] and index < len(blocks)
+                if is_held and 0 <= blocks[index] < self.pools.blocks:
+                    expected[sequence, :, column] = rows[blocks[index], offset]
+        # Whole scales and biases leave one rounding, to the dtype.
+        check_bits("the result", bits_of(dense), encode(expected, dtype))
+        check_buffers({}, [pool], [dense])
+
+
+def _gathers() -> Named:
+    yield "plain", GatherCall()
+    yield "a window", GatherCall(shifts=(5, -5, 2), columns=6)
+    yield "no column", GatherCall(columns=0)
+    for size in (2, 46, 576):
+        yield f"head size {size}", GatherCall(size=size)
+    for format in FORMATS:
+        yield f"format {format}", GatherCall(size=128, pools=Pools("NHD", 6, 4, k_format=format))
+    for view in LAYOUTS:
+        yield f"pool {view}", GatherCall(pools=Pools("NHD", 6, 4, view))
+    yield (
+        "several threadgroups",
+        GatherCall([(2, 0, 1)], [139], [0], 139, pools=Pools("NHD", 3, 48)),
+    )
+    yield "blocks outside", GatherCall(((5, 6, -1), (2**31 - 1, 0, 0), (-(2**31), 1, 1)))
+    yield "lengths outside", GatherCall(lengths=(2**31 - 1, -4, 0), shifts=(7, 0, 2**31 - 1))
+
+
+CASES = {"copy_blocks": (_copies,), "gather": (_gathers,)}

@@ -279,9 +279,12 @@ class CacheCall:
     length: int = 3
     pools: Pools = field(default_factory=lambda: Pools("HND", 2, 8))
     normed: bool = False
+    slots: Sequence[Sequence[int]] | None = None  # In the place of `index`, for paged pools.
+    rotates: bool = True
 
     def __call__(self, dtype: mx.Dtype) -> None:
-        rng, batch, rotation = np.random.default_rng(3), self.pools.blocks, RotarySpec(64)
+        rng, rotation = np.random.default_rng(3), RotarySpec(64)
+        batch = len(self.slots) if self.slots else self.pools.blocks
         q, k, v = (
             place(
                 encode(rng.standard_normal((batch, n, self.length, 64)), dtype),
@@ -295,17 +298,23 @@ class CacheCall:
         pools = self.pools.make(rng, dtype, 2, (64, 64))
         rotary = make_rotary(rotation)
         offset = self.offset if isinstance(self.offset, int) else mx.array(list(self.offset))
-        # fmt: off
-        outputs: Any = ext.rope_cache(
-            q.array, k.array, v.array, pools[0].argument, pools[1].argument, offset, self.index,
-            rotary._native, weight, weight, NORM_EPS,
-        )
-        # fmt: on
-
-        positions = _positions(self.offset, batch, self.length)
+        operands = k.array, v.array, pools[0].argument, pools[1].argument
+        listed = mx.array(list(self.slots)) if self.slots else None
         slots = _positions(
             np.arange(batch) * self.pools.block_size + self.index, batch, self.length
         )
+        slots = np.ravel(self.slots) if self.slots else slots
+        if not self.rotates:
+            written: Any = ext.write_slots(*operands, listed)
+            for name, pool, after, new in zip("KV", pools, written, (k, v), strict=True):
+                pool.expect(f"the {name} pool", after, slots, _by_token(new.expected), dtype)
+            check_buffers({"k": k, "v": v}, pools, written)
+            return
+        outputs: Any = ext.rope_cache(
+            q.array, *operands, offset, self.index, listed, rotary._native, weight, weight, NORM_EPS
+        )
+
+        positions = _positions(self.offset, batch, self.length)
         norm = decode(gains, dtype) if self.normed else None
         got = _by_token(bits_of(outputs[0]))
         check_rotated("q", got, _by_token(q.expected), dtype, positions, rotation, norm)

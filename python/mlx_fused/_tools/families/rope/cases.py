@@ -212,6 +212,11 @@ def _rope_cache() -> Named:
     yield "plain", CacheCall()
     yield "one token with the norm", CacheCall(offset=9, index=7, length=1, normed=True)
     yield "quantized", CacheCall(pools=Pools("HND", 2, 8, k_format=(4, 32), v_format=(8, 64)))
+    slots = (6, 7, 12), (1, -1, 2**31 - 1)
+    for name, format in (("slots", None), ("quantized slots", (8, 32))):
+        paged = CacheCall(pools=Pools("NHD", k_format=format, v_format=format), slots=slots)
+        yield name, replace(paged, normed=True)
+        yield f"{name} without RoPE", replace(paged, rotates=False)
 
 
 CASES = {
