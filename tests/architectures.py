@@ -30,6 +30,15 @@ from toolchain import ROOT
 TOLERANCE = 1e-4
 NOT_TRIED = {"muse_spark": "mlx-lm rotates it in a kernel that only Metal can run"}
 TRIED = [name for name in CHECKPOINTS if name not in NOT_TRIED]
+
+# Stock mlx-lm raises on a batch of different lengths: it takes the offset for an int, or gives the
+# mask too few axes.
+NO_BATCH = ("gemma2", "gpt_bigcode", "internlm2", "internlm3", "phi3small")
+# Stock mlx-lm lets a prompt's padding into their recurrent state, so their prompts get none.
+NO_PADDING = ("baichuan_m1", "jamba")
+# The layers that make a mask of their own once a sequence is long, which it is here.
+SPARSE = {"minimax_m3_vl": 1}
+
 DOCS = ROOT / "docs/models.md"
 MARKER = "<!-- tests/architectures.py writes the rest. -->\n"
 
@@ -112,10 +121,10 @@ def decode(model):
 
 # A step at which to join, a prompt's length and the tokens to generate. Prompts of several lengths
 # share a padded chunk, and some cross the edge of a block.
-REQUESTS = ((0, 19, 4), (0, 3, 2), (2, 6, 5), (4, 2, 2))
+REQUESTS = ((0, 19, 4), (0, 5, 2), (2, 7, 5), (4, 4, 2))
 
 
-def serve(model, requests=REQUESTS):
+def serve(model, requests=REQUESTS, **options):
     """What mlx-lm's own batching gives requests that join and leave, as one array of logprobs."""
 
     def sampler(number):
@@ -123,9 +132,8 @@ def serve(model, requests=REQUESTS):
         tokens = itertools.count(number, 13)
         return lambda _: mx.array([next(tokens) % VOCABULARY], mx.uint32)
 
-    generator = BatchGenerator(
-        model, prefill_step_size=8, stream=mx.default_stream(mx.default_device())
-    )
+    stream = mx.default_stream(mx.default_device())
+    generator = BatchGenerator(model, prefill_step_size=8, stream=stream, **options)
     logprobs = [[] for _ in requests]
     for step in range(100):
         for number, (joins, length, new) in enumerate(requests):
@@ -146,6 +154,7 @@ class Outcome:
     graph: Counter
     difference: float  # The largest, as a share of the largest logit.
     passes: int = 1  # A looped model runs its layers several times in a step.
+    sparse: int = 0
 
     @property
     def launches(self):
@@ -154,10 +163,11 @@ class Outcome:
     def is_borne_out(self):
         """Whether the graph of a step on the CPU has what the report promises."""
         report, graph = self.report, self.graph
+        gathered = set(report.paged) - set(report.attention)
         return (
             self.launches == self.passes * len(report.fused)
-            and graph["PagedAttention"] == self.passes * len(report.attention)
-            and (graph["GatherRows"] > 0) == bool(set(report.paged) - set(report.attention))
+            and graph["PagedAttention"] == self.passes * len(report.attention) - self.sparse
+            and (graph["GatherRows"] > 0) == bool(report.paged and (gathered or self.sparse))
         )
 
     def is_right(self):
@@ -181,21 +191,23 @@ def summary(plain, paged):
     )
 
 
-def check(model):
+def check(name):
     """The outcomes of plain and of paged accelerate."""
-    caches = make_prompt_cache(model)
-    passes = max(1, len(caches) // len(model.layers))
-    batches = can_batch(model)
+    model = build(name)
+    passes = max(1, len(make_prompt_cache(model)) // len(model.layers))
+    batches = can_batch(model) and name not in NO_BATCH
+    options = {"prefill_batch_size": 1} if name in NO_PADDING else {}
     expected, _ = decode(model)
-    served = serve(model) if batches else None
+    served = serve(model, **options) if batches else None
     outcomes = []
     for paged in (False, True):
         report = mlx_fused.accelerate(model, paged=paged)
         got, graph = decode(model)
         difference = distance(got, expected)
         if batches:
-            difference = max(difference, distance(serve(model), served))
-        outcomes.append(Outcome(report, graph, difference / mx.abs(expected).max().item(), passes))
+            difference = max(difference, distance(serve(model, **options), served))
+        difference /= mx.abs(expected).max().item()
+        outcomes.append(Outcome(report, graph, difference, passes, SPARSE.get(name, 0)))
     return outcomes
 
 
@@ -225,7 +237,7 @@ def table(outcomes):
 def main(chosen):
     outcomes = {}
     for name in chosen or TRIED:
-        both = outcomes[name] = check(build(name))
+        both = outcomes[name] = check(name)
         print(
             f"{name}: off by {max(one.difference for one in both):.0e}.", *summary(*both), sep=" | "
         )

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.xdist_group("architectures")
 @cache
 def outcome(name):
     with mx.stream(mx.cpu):
-        return architectures.check(architectures.build(name))
+        return architectures.check(name)
 
 
 def test_every_architecture_has_a_checkpoint():
@@ -31,6 +31,20 @@ def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
     for got in outcome(name):
         assert got.difference < TOLERANCE
         assert got.is_borne_out()
+
+
+@pytest.mark.parametrize("name", architectures.NO_BATCH)
+def test_a_model_is_spared_the_batch_only_if_stock_mlx_lm_raises_on_it(name):
+    with pytest.raises(ValueError, match=r"broadcast_shapes|Only length-1"), mx.stream(mx.cpu):
+        architectures.serve(architectures.build(name))
+
+
+@pytest.mark.parametrize("name", architectures.NO_PADDING)
+def test_a_model_is_spared_padding_only_if_that_changes_its_stock_logits(name):
+    with mx.stream(mx.cpu):
+        model = architectures.build(name)
+        alone = architectures.serve(model, prefill_batch_size=1)
+        assert distance(architectures.serve(model), alone) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["llama", "granite", "granitemoe", "granitemoehybrid/antares"])

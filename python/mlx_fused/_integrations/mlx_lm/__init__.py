@@ -39,7 +39,8 @@ def _mlx_lm_version() -> str:
 
 def _dtype_of(model: Any) -> mx.Dtype:
     kinds = (mx.bfloat16, mx.float16, mx.float32)
-    present = {x.dtype for _, x in tree_flatten(model.parameters())}
+    parameters: Any = tree_flatten(model.parameters())
+    present = {x.dtype for _, x in parameters}
     return next((dtype for dtype in kinds if dtype in present), mx.float32)
 
 
@@ -120,11 +121,10 @@ def accelerate(
                 layer.hook()
             elif not (no_fusion and no_attention):
                 replace(layer, no_fusion=no_fusion).hook()
-        for path in {one.paged_by for one in verdicts.values()}:
-            if path is not None:
-                # With the same options, new caches can still join those that are in use.
-                keeps = path in pagers and pagers[path].format == format
-                hooks.page(named[path], pagers[path] if keeps else Pager(format))
+        for path in named.keys() & {one.paged_by for one in verdicts.values()}:
+            # With the same options, new caches can still join those that are in use.
+            keeps = path in pagers and pagers[path].format == format
+            hooks.page(named[path], pagers[path] if keeps else Pager(format))
         on_failure.pop_all()
     return report
 

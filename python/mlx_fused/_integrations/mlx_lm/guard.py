@@ -1,5 +1,6 @@
 """Compares one small call of each kernel with stock MLX, before a model comes to rely on it."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,7 +23,7 @@ Comparison = tuple[list[mx.array], Callable[[], list[mx.array]]]
 def _data(dtype: mx.Dtype, *shape: int) -> mx.array:
     """Scattered numbers that leave the random state alone."""
     with mx.stream(mx.cpu):
-        index = mx.arange(float(mx.prod(mx.array(shape)).item()))
+        index = mx.arange(float(math.prod(shape)))
         return mx.sin(index * (index % 97)).reshape(shape).astype(dtype)
 
 
@@ -34,7 +35,7 @@ def _pool(dtype: mx.Dtype, format: Format | None) -> Any:
 
 
 def _rows(pool: Any, format: Format | None) -> mx.array:
-    rows = mx.dequantize(*pool, format.group_size, format.bits) if format else pool
+    rows = format.dequantize(pool) if format else pool
     return rows.astype(mx.float32)
 
 

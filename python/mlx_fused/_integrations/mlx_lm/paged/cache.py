@@ -126,7 +126,7 @@ class PagedKVCache:
     @property
     def nbytes(self) -> int:
         """Of the blocks that it holds. Each holder of a shared block counts it."""
-        pools = tree_flatten(self._store.pools.get(self._layer, ()))
+        pools: Any = tree_flatten(self._store.pools.get(self._layer, ()))
         blocks = sum(len(one.row.blocks) for one in self._batch.sequences)
         return blocks * sum(x.nbytes // len(x) for _, x in pools)
 

@@ -29,7 +29,7 @@ def _unbatched(store: Store, layer: int, sequences: tuple[Sequence, ...], merged
         count = min(length, window or length)
         sides = tree_map(lambda pool: _last_tokens(pool, sequences, count), store.pools[layer])
         if format and not stays_quantized:
-            sides = [mx.dequantize(*side, format.group_size, format.bits) for side in sides]
+            sides = [format.dequantize(side) for side in sides]
         mx.eval(sides)  # Before the blocks can be given to another sequence.
         cache.keys, cache.values = sides
         cache.offset = length

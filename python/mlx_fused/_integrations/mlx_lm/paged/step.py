@@ -62,7 +62,7 @@ def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
         numbers.fromlist(part)
     width = max(map(len, rows))
     numbers.frombytes(b"".join([row.ljust(width, b"\xff") for row in rows]))
-    packed = mx.array(memoryview(numbers))  # type: ignore[call-overload]
+    packed = mx.array(memoryview(numbers))  # type: ignore[arg-type]
     ends = [*accumulate(map(len, parts))]
     native = ext.make_step(
         packed[: ends[0]].reshape(len(counts), tokens),

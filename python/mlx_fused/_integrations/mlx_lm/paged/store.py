@@ -30,6 +30,10 @@ class Format(NamedTuple):
     bits: int
     group_size: int
 
+    def dequantize(self, triple: Any) -> mx.array:
+        words, scales, biases = triple
+        return mx.dequantize(words, scales, biases, self.group_size, self.bits)
+
 
 class _Writer(NamedTuple):
     """The last step that was begun."""
@@ -62,14 +66,13 @@ class Store:
     def write(self, layer: int, batch: Batch, keys: mx.array, values: mx.array) -> Step:
         """Appends a step's tokens to one layer's pools. The caller holds the lock."""
         rows, _, tokens, _ = keys.shape
-        step: Step | None
         known = batch.memo.get("step")
-        if not (
-            known is not None
-            and (step := known()) is not None
-            and layer not in step.layers
-            and step.advance.tokens == tokens
-            and len(step.advance.counts) == rows
+        step: Step | None = known and known()
+        if (
+            step is None
+            or layer in step.layers
+            or step.advance.tokens != tokens
+            or len(step.advance.counts) != rows
         ):
             step = self._plan(batch, rows, tokens)
         if step is not self._writer.step():
@@ -129,7 +132,7 @@ class Store:
                 f"{thread.name} has a step that it has not evaluated."
             )
         try:
-            mx.async_eval(list(self.pools.values()))
+            mx.async_eval(list(self.pools.values()))  # type: ignore[no-untyped-call]
         except Exception as error:  # The caches of that step raise it.
             outcome.error = f"{type(error).__name__}: {error}"
             self.pools = dict(self._settled)

@@ -9,7 +9,17 @@ import numpy as np
 from ...._extension import ext
 from ...._ops import copy_blocks
 from ...verify import oracle
-from ...verify.arrays import LAYOUTS, Mismatch, Shape, bits_of, check_bits, decode, encode, place
+from ...verify.arrays import (
+    LAYOUTS,
+    Mismatch,
+    Shape,
+    bits_of,
+    check_bits,
+    check_close,
+    decode,
+    encode,
+    place,
+)
 from ...verify.case import Named
 from ...verify.pools import FORMATS, Pools, check_buffers
 
@@ -78,8 +88,10 @@ class GatherCall:
 
     def __call__(self, dtype: mx.Dtype) -> None:
         pool = self.pools.make(np.random.default_rng(7), dtype, 3, (self.size, self.size))[0]
-        indices = (mx.array(list(x), mx.int32) for x in (self.table, self.lengths, self.shifts))
-        dense = ext.gather(pool.argument, self.size, *indices, self.columns)
+        table, lengths, shifts = (
+            mx.array(list(x), mx.int32) for x in (self.table, self.lengths, self.shifts)
+        )
+        dense = ext.gather(pool.argument, self.size, table, lengths, shifts, self.columns)
 
         first, *more = (part.expected for part in pool.parts)
         rows = decode(first, dtype) if not more else first
@@ -94,8 +106,8 @@ class GatherCall:
                 is_held = 0 <= key < self.lengths[sequence] and index < len(blocks)
                 if is_held and 0 <= blocks[index] < self.pools.blocks:
                     expected[sequence, :, column] = rows[blocks[index], offset]
-        # Whole scales and biases leave one rounding, to the dtype.
-        check_bits("the result", bits_of(dense), encode(expected, dtype))
+        # Scales and biases are whole numbers, so the only rounding is that to the dtype.
+        check_close("the result", bits_of(dense), dtype, expected, np.zeros_like(expected))
         check_buffers({}, [pool], [dense])
 
 
