@@ -132,8 +132,8 @@ def serve(model, requests=REQUESTS, **options):
         tokens = itertools.count(number, 13)
         return lambda _: mx.array([next(tokens) % VOCABULARY], mx.uint32)
 
-    stream = mx.default_stream(mx.default_device())
-    generator = BatchGenerator(model, prefill_step_size=8, stream=stream, **options)
+    defaults = {"prefill_step_size": 8, "stream": mx.default_stream(mx.default_device())}
+    generator = BatchGenerator(model, **defaults | options)
     logprobs = [[] for _ in requests]
     for step in range(100):
         for number, (joins, length, new) in enumerate(requests):
@@ -191,32 +191,36 @@ def summary(plain, paged):
     )
 
 
-def check(name):
-    """The outcomes of plain and of paged accelerate."""
-    model = build(name)
+def outcomes(model, serving=None, sparse=0):
+    """Of plain and then of paged accelerate. With `serving`, the options of a batch, in one too."""
     passes = max(1, len(make_prompt_cache(model)) // len(model.layers))
-    batches = can_batch(model) and name not in NO_BATCH
-    options = {"prefill_batch_size": 1} if name in NO_PADDING else {}
     expected, _ = decode(model)
-    served = serve(model, **options) if batches else None
-    outcomes = []
+    served = serving and serve(model, **serving)
     for paged in (False, True):
         report = mlx_fused.accelerate(model, paged=paged)
         got, graph = decode(model)
         difference = distance(got, expected)
-        if batches:
-            difference = max(difference, distance(serve(model, **options), served))
-        difference /= mx.abs(expected).max().item()
-        outcomes.append(Outcome(report, graph, difference, passes, SPARSE.get(name, 0)))
-    return outcomes
+        if serving:
+            difference = max(difference, distance(serve(model, **serving), served))
+        yield Outcome(report, graph, difference / mx.abs(expected).max().item(), passes, sparse)
 
 
-def table(outcomes):
+def check(model):
+    return next(outcomes(model))
+
+
+def check_architecture(name):
+    model, serving = build(name), {"prefill_batch_size": 1 if name in NO_PADDING else 8}
+    batches = can_batch(model) and name not in NO_BATCH
+    return list(outcomes(model, serving if batches else None, SPARSE.get(name, 0)))
+
+
+def table(checked):
     """What follows the marker in docs/models.md."""
     rows = {}
     for name, entry in CHECKPOINTS.items():
         cells = (
-            summary(*outcomes[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
+            summary(*checked[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
         )
         is_published = entry["source"].startswith(("config.json", "quoted"))
         rows.setdefault(" | ".join(cells), []).append(name if is_published else f"{name}†")
@@ -235,19 +239,17 @@ def table(outcomes):
 
 
 def main(chosen):
-    outcomes = {}
+    checked = {}
     for name in chosen or TRIED:
-        both = outcomes[name] = check(name)
+        both = checked[name] = check_architecture(name)
         print(
             f"{name}: off by {max(one.difference for one in both):.0e}.", *summary(*both), sep=" | "
         )
-    if wrong := [
-        name for name, both in outcomes.items() if not all(one.is_right() for one in both)
-    ]:
+    if wrong := [name for name, both in checked.items() if not all(one.is_right() for one in both)]:
         sys.exit(f"Wrong logits, or a report that the graph does not bear out: {wrong}")
     if not chosen:
         prose = DOCS.read_text("utf-8").partition(MARKER)[0]
-        DOCS.write_text(prose + MARKER + table(outcomes), "utf-8")
+        DOCS.write_text(prose + MARKER + table(checked), "utf-8")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 import architectures
 from helpers import distance
+from mlx_fused import accelerate
 
 LAYERS = 2
 SIZES = {
@@ -20,6 +21,13 @@ SIZES = {
 
 def small(name="qwen3", **changes):
     return architectures.build(name, **SIZES | changes)
+
+
+def pair(name="qwen3", options=None, **changes):
+    """A stock model, and its twin after accelerate with these options."""
+    fused = small(name, **changes)
+    accelerate(fused, **options or {})
+    return small(name, **changes), fused
 
 
 def tokens(batch, length, seed=0):

@@ -18,7 +18,7 @@ import architectures
 from architectures import decode
 from helpers import address, distance, primitives, same_bits
 from mlx_fused import Rotary, accelerate, restore
-from small_models import LAYERS, assert_close, small, tokens
+from small_models import LAYERS, assert_close, pair, small, tokens
 
 CACHES = {
     "plain": (1, caches.KVCache),
@@ -28,13 +28,6 @@ CACHES = {
     "batched": (3, partial(caches.BatchKVCache, [2, 0, 1])),
     "batched and rotating": (3, partial(caches.BatchRotatingKVCache, 8, [2, 0, 1])),
 }
-
-
-def pair(name="qwen3", **changes):
-    """A stock model, and its accelerated twin."""
-    fused = small(name, **changes)
-    accelerate(fused)
-    return small(name, **changes), fused
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +47,10 @@ def new_cache(kind):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "no Rotary describes"),
     ],
 )
-def test_layer_that_cannot_be_fused_runs_as_before_and_the_report_says_why(name, changes, reason):
+def test_layer_that_cannot_be_fused_keeps_its_logits_and_the_report_says_why(name, changes, reason):
     outcome = architectures.check(small(name, **changes))
-    assert (outcome.report.fused, outcome.launches, outcome.difference) == ([], 0, 0)
+    assert outcome.is_right()
+    assert (outcome.report.fused, outcome.launches) == ([], 0)
     assert str(outcome.report).startswith(
         f"mlx-fused: 0 of 2 attention layers fused\n  2 skipped: {reason}"
     )
@@ -203,7 +197,7 @@ def test_twice_is_harmless_and_restore_undoes_it():
     classes, expected = [type(module) for module in model.modules()], decode(model)[0]
     assert accelerate(model) == accelerate(model)
     assert accelerate(model).fused == [f"model.layers.{i}.self_attn" for i in range(2)]
-    assert decode(model)[1] == 2
+    assert decode(model)[1]["RopeCache"] == 2
     assert repr(Rotary.from_module(model.layers[0].self_attn.rope)) == "Rotary(32, base=10000.0)"
     restore(model)
     assert [type(module) for module in model.modules()] == classes
@@ -212,9 +206,9 @@ def test_twice_is_harmless_and_restore_undoes_it():
 
 def test_copied_model_is_accelerated_and_independent(models):
     twin = copy.deepcopy(models[1])
-    assert decode(twin)[1] == 2
+    assert decode(twin)[1]["RopeCache"] == 2
     restore(twin)
-    assert (decode(twin)[1], decode(models[1])[1]) == (0, 2)
+    assert [decode(one)[1]["RopeCache"] for one in (twin, models[1])] == [0, 2]
 
 
 def test_parameters_and_saved_weights_are_unchanged(models, tmp_path):
@@ -242,10 +236,10 @@ def test_lora_trains_as_before_and_then_decodes_fused(with_cache):
         model.update(tree_map(mx.subtract, model.trainable_parameters(), gradients))
         return [x for _, x in tree_flatten(gradients)], *decode(model)
 
-    (expected_gradients, expected, _), (gradients, logits, launches) = map(train, pair())
+    (expected_gradients, expected, _), (gradients, logits, graph) = map(train, pair())
     assert any(x.any() for x in gradients)
     assert max(map(distance, gradients, expected_gradients)) < 1e-6
-    assert launches == 2
+    assert graph["RopeCache"] == 2
     assert_close(logits, expected)
 
 

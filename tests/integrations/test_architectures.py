@@ -17,7 +17,7 @@ pytestmark = pytest.mark.xdist_group("architectures")
 @cache
 def outcome(name):
     with mx.stream(mx.cpu):
-        return architectures.check(name)
+        return architectures.check_architecture(name)
 
 
 def test_every_architecture_has_a_checkpoint():

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -60,25 +60,23 @@ class Pager:
         return Pager, (self.format,)
 
     def page(self, caches: Any) -> Any:
+        return self._paged(caches, itertools.count(), {})
+
+    def _paged(self, cache: Any, layers: Iterator[int], done: dict[int, Any]) -> Any:
+        """With `done`, layers that were given one cache still share one."""
         from mlx_lm.models.cache import CacheList
 
-        layers = itertools.count()
-        done: dict[int, Any] = {}  # Layers that were given one cache still share one.
-
-        def paged(cache: Any) -> Any:
-            if type(cache) in (list, tuple):
-                return type(cache)(map(paged, cache))
-            if type(cache) is CacheList:
-                return CacheList(*map(paged, cache.caches))
-            layer = next(layers)
-            if why_not_paged(cache):
-                return cache
-            window = getattr(cache, "max_size", None)
-            store = self.stores.get(window) or Store(window, self.format, self._is_lazy)
-            self.stores[window] = store
-            return done.setdefault(id(cache), PagedKVCache(store, layer))
-
-        return paged(caches)
+        if type(cache) in (list, tuple):
+            return type(cache)(self._paged(one, layers, done) for one in cache)
+        if type(cache) is CacheList:
+            return CacheList(*self._paged(cache.caches, layers, done))
+        layer = next(layers)
+        if why_not_paged(cache):
+            return cache
+        window = getattr(cache, "max_size", None)
+        store = self.stores.get(window) or Store(window, self.format, self._is_lazy)
+        self.stores[window] = store
+        return done.setdefault(id(cache), PagedKVCache(store, layer))
 
 
 def _default_caches(model: Any) -> list[Any]:
