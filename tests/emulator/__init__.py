@@ -4,6 +4,7 @@ import ctypes
 import json
 import runpy
 import struct
+import zlib
 from contextlib import contextmanager
 
 from mlx_fused._extension import ext
@@ -12,10 +13,14 @@ from toolchain import MLX_ROOT, ROOT, cached_folder, source_digest
 from .build import HERE, build_library
 
 
-def _build(folder, final, sanitize):
+def _build(folder, final, sanitize, faults):
     runpy.run_path(str(ROOT / "cmake/bundle_shaders.py"))["bundle"](ROOT, folder)
+    shader = folder / "mlx_fused.metal"
+    for right, wrong in faults:
+        assert shader.read_text().count(right) == 1, right
+        shader.write_text(shader.read_text().replace(right, wrong))
     build_library(
-        folder / "mlx_fused.metal",
+        shader,
         folder / "emulator.so",
         sanitize,
         sources=[HERE / "backend.cpp", *sorted(ROOT.glob("csrc/backend/metal*.cpp"))],
@@ -29,16 +34,19 @@ def _build(folder, final, sanitize):
 
 
 class Emulator:
-    """Builds the emulator from the source tree, or finds it built."""
+    """Builds the emulator from the source tree, or finds it built.
+
+    Each of `faults` is a text in the shaders, and what takes its place.
+    """
 
     @staticmethod
-    def build(sanitize=False):
+    def build(sanitize=False, faults=()):
         digest = source_digest("kernels", "csrc/backend", "cmake", "tests/emulator")
-        name = f"emulator-{'sanitized-' * sanitize}{digest}"
-        return cached_folder(name, lambda folder, final: _build(folder, final, sanitize))
+        name = f"emulator-{'sanitized-' * sanitize}{digest}-{zlib.crc32(repr(faults).encode())}"
+        return cached_folder(name, lambda folder, final: _build(folder, final, sanitize, faults))
 
-    def __init__(self, sanitize=False):
-        self.folder = self.build(sanitize)
+    def __init__(self, sanitize=False, faults=()):
+        self.folder = self.build(sanitize, faults)
         self.library = str(self.folder / "emulator.so")
         self.backend = self.load()
         self._native = ctypes.CDLL(self.library)

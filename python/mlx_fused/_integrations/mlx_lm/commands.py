@@ -22,6 +22,7 @@ _NOT_WITH_PAGED = {
 
 
 def _as_flags(text: str) -> str:
+    text = text.removeprefix("[accelerate] ")
     return re.sub(r"\b\w*(kv|cache)_\w+", lambda name: f"--{name[0].replace('_', '-')}", text)
 
 
@@ -52,7 +53,7 @@ def _parser_that_fills(options: dict[str, Any]) -> type:
             try:
                 read_format(**options)
             except ValueError as error:
-                self.error(_as_flags(str(error).removeprefix("[accelerate] ")))
+                self.error(_as_flags(str(error)))
             flags.kv_bits = None  # Otherwise the server would not batch.
 
     return Parser
@@ -84,5 +85,10 @@ def run(command: str, arguments: Sequence[str]) -> int:
         parser = {"ArgumentParser": _parser_that_fills(options)}
         replace(module, "argparse", SimpleNamespace(**vars(argparse) | parser))
         replace(sys, "argv", [f"mlx-fused {command}", *arguments])
-        module.main()
+        try:
+            module.main()
+        except ValueError as error:
+            if not str(error).startswith("[accelerate] "):
+                raise
+            sys.exit(f"mlx-fused: {_as_flags(str(error))}")
     return 0

@@ -1,0 +1,142 @@
+"""Plain accelerate runs our attention on mlx-lm's own caches, where the mask is the cache's."""
+
+import functools
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import base, qwen3
+from mlx_lm.models import cache as caches
+
+from architectures import serve
+from helpers import distance, primitives
+from mlx_fused import accelerate
+from small_models import LAYERS, assert_close, pair, small, tokens
+
+PADDED = functools.partial(caches.BatchKVCache, [4, 0, 1])
+
+
+def run(model, make_cache, rows=3, lengths=(6, 1, 3, 1)):
+    """The logits of each call's last token, and how often the last call takes our attention."""
+    cache, logits = [make_cache() for _ in model.layers], []
+    for step, length in enumerate(lengths):
+        mx.eval(logits)
+        logits.append(model(tokens(rows, length, step), cache=cache)[:, -1])
+    return mx.stack(logits), primitives(logits[-1]).count("PagedAttention")
+
+
+def launches_if_right(models, *arguments, tolerance=1e-4):
+    (expected, none), (got, launches) = (run(model, *arguments) for model in models)
+    assert_close(got, expected, tolerance)
+    assert none == 0
+    return launches
+
+
+@pytest.mark.parametrize("last", [1, 4], ids=["decoding", "verification"])
+def test_padded_batch_takes_our_attention(backend, last):
+    assert launches_if_right(pair(), PADDED, 3, (6, 1, last)) == LAYERS
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.01), (4, 0.1)])
+@pytest.mark.usefixtures("quantized_matmul")
+def test_quantized_cache_takes_our_attention(backend, bits, tolerance):
+    make_cache = functools.partial(caches.QuantizedKVCache, 32, bits)
+    assert launches_if_right(pair(), make_cache, 1, tolerance=tolerance) == LAYERS
+
+
+@pytest.mark.parametrize("bits", [2, 3, 6])
+@pytest.mark.usefixtures("quantized_matmul")
+def test_cache_of_a_width_that_we_lack_keeps_stock_attention(device, bits):
+    make_cache = functools.partial(caches.QuantizedKVCache, 32, bits)
+    assert launches_if_right(pair(), make_cache, 1, tolerance=0.2) == 0
+
+
+def test_gpu_keeps_stock_attention_where_that_is_as_fast(device):
+    expected = LAYERS * (device == "cpu")
+    assert launches_if_right(pair(), caches.KVCache, 1) == expected
+    assert launches_if_right(pair(), PADDED, 3, (6, 40)) == expected
+
+
+@pytest.mark.parametrize("last", [1, 3])
+def test_wrapped_windows_are_right(device, last):
+    windowed = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+    models = pair("llama", **windowed)
+    expected, got = (serve(model, prefill_step_size=last) for model in models)
+    assert_close(got, expected)
+    make_cache = functools.partial(caches.RotatingKVCache, 6, keep=2)
+    launches_if_right(pair(), make_cache, 1, (5, 1, 1, 1, last))
+
+
+def hide_third_key(mask):
+    return mask & (mx.arange(mask.shape[-1]) != 2)
+
+
+def hide_in_place(mask):
+    mask[..., 2] = False
+    return mask
+
+
+MASKS = {
+    "hides one more key": hide_third_key,
+    "is changed in place": hide_in_place,
+    "is additive": lambda mask: mx.where(mask, 0.1 * mx.arange(mask.shape[-1]), -1e9),
+    "is another row's": lambda mask: mask[::-1],
+    "is dropped": lambda mask: None,
+}
+
+
+@pytest.mark.parametrize("change", MASKS.values(), ids=MASKS.keys())
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_mask_that_the_model_changes_is_obeyed(device, monkeypatch, change, paged):
+    def play(model):
+        requests = [caches.make_prompt_cache(model) for _ in range(3)]
+        for length, cache in enumerate(requests, 4):
+            mx.eval(model(tokens(1, length), cache=cache))
+        batch = [layer[0].merge(list(layer)) for layer in zip(*requests, strict=True)]
+        with monkeypatch.context() as patch:
+            make = qwen3.create_attention_mask
+            patch.setattr(qwen3, "create_attention_mask", lambda *a: change(make(*a)))
+            changed = model(tokens(3, 2), cache=batch)
+        assert "PagedAttention" not in primitives(changed)
+        for cache in batch:
+            cache.trim(2)
+        return changed, model(tokens(3, 2), cache=batch)
+
+    (expected, plain), (got, _) = map(play, pair("qwen3", {"paged": paged}))
+    assert distance(expected, plain) > 1e-3
+    assert_close(got, expected)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before accelerate", "after it"])
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (mx.fast, "scaled_dot_product_attention", mx.negative),
+        (qwen3, "scaled_dot_product_attention", mx.negative),
+        (caches, "create_causal_mask", hide_third_key),
+        (caches.BatchKVCache, "make_mask", hide_third_key),
+    ],
+)
+def test_patch_of_attention_or_of_its_mask_takes_effect(monkeypatch, owner, name, change, early):
+    model, unpatched, original = small(), run(small(), PADDED)[0], getattr(owner, name)
+    if not early:
+        accelerate(model)
+    monkeypatch.setattr(
+        owner, name, functools.wraps(original)(lambda *a, **k: change(original(*a, **k)))
+    )
+    if early:
+        accelerate(model)
+    assert distance(run(small(), PADDED)[0], unpatched) > 1e-3
+    launches_if_right((small(), model), PADDED)
+    monkeypatch.undo()
+    assert launches_if_right((small(), model), PADDED) == LAYERS
+
+
+def test_stock_attention_is_back_in_place_after_a_step_that_raises(monkeypatch):
+    def functions():
+        return mx.fast.scaled_dot_product_attention, base.quantized_scaled_dot_product_attention
+
+    before, model = functions(), pair()[1]
+    monkeypatch.setitem(model.layers[0].self_attn, "o_proj", lambda x: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(model, PADDED)
+    assert functions() == before
