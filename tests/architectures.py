@@ -161,12 +161,15 @@ class Outcome:
         return self.graph["RopeCache"]
 
     def is_borne_out(self):
-        """Whether the graph of a step on the CPU has what the report promises."""
+        """Whether the graph of a step has what the report promises."""
         report, graph = self.report, self.graph
         gathered = set(report.paged) - set(report.attention)
+        # On a GPU, one sequence in a dense cache keeps stock attention.
+        on_cpu = mx.default_device() == mx.cpu
+        ours = [path for path in report.attention if on_cpu or path in report.paged]
         return (
             self.launches == self.passes * len(report.fused)
-            and graph["PagedAttention"] == self.passes * len(report.attention) - self.sparse
+            and graph["PagedAttention"] == self.passes * len(ours) - self.sparse
             and (graph["GatherRows"] > 0) == bool(report.paged and (gathered or self.sparse))
         )
 
