@@ -46,15 +46,35 @@ struct DenseBatch {
 };
 
 // paged_attention on [B, H, L, D] queries. Each reshape is a view, but for several prompts.
-mx::array attend_heads(const Call& call, Operands arrays, const mx::array& q, mx::Stream s) {
+mx::array attend_heads(Call call, Operands arrays, const mx::array& q, mx::Stream s) {
   const int sequences = q.shape(0), heads = q.shape(1), queries = q.shape(2);
-  const mx::array tokens = mx::reshape(
-      queries == 1 ? q : mx::swapaxes(q, 1, 2, s), {sequences * queries, heads, q.shape(3)}, s);
+  if (queries == 1) {
+    call.has_token_axis = true;
+    arrays[kQ] = &q;
+    return paged_attention(call, arrays, s)[0];
+  }
+  const mx::array tokens =
+      mx::reshape(mx::swapaxes(q, 1, 2, s), {sequences * queries, heads, q.shape(3)}, s);
   arrays[kQ] = &tokens;
   const mx::array out = paged_attention(call, arrays, s)[0];
-  return queries == 1
-      ? mx::reshape(out, {sequences, heads, 1, out.shape(2)}, s)
-      : mx::swapaxes(mx::reshape(out, {sequences, queries, heads, out.shape(2)}, s), 1, 2, s);
+  return mx::swapaxes(mx::reshape(out, {sequences, queries, heads, out.shape(2)}, s), 1, 2, s);
+}
+
+// Stock attention on a lone sequence whose keys lie in one run of slots, which needs no gather.
+mx::array attend_in_place(
+    const StockCall& stock, const Step& step, const Pool& k, const Pool& v, mx::Stream s) {
+  const auto keys_in = [&](const mx::array& pool) {
+    const int heads = pool.shape(2), size = pool.shape(3);
+    const mx::array slots = mx::reshape(pool, {1, -1, heads, size}, s);
+    const int first = *step.first_slot;
+    return nb::cast(
+        mx::swapaxes(
+            mx::slice(slots, {0, first, 0, 0}, {1, first + step.count, heads, size}, s), 1, 2, s));
+  };
+  const nb::object out =
+      stock.function(stock.queries, keys_in(*k.rows), keys_in(*v.rows), **stock.keywords);
+  // While the table is in use, its blocks go to no other sequence.
+  return mx::depends({nb::cast<mx::array>(out)}, {step.table})[0];
 }
 
 std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const StockCall& stock) {
@@ -98,6 +118,9 @@ std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const St
     arrays[kCuSeqlens] = pointer_to(step->sequences.cu_seqlens);
     arrays[kKvStarts] = pointer_to(step->sequences.starts);
     is_faster |= queries <= kMostQueries || int64_t(queries) * keys <= kMostScores;
+    if (!is_faster && step->first_slot && !k_source->pool.is_quantized()) {
+      return attend_in_place(stock, *step, k_source->pool, v_source->pool, s);
+    }
   } else if (watch.is_paged) {
     return give_up("its keys or values change between the cache and attention");
   } else if (!watch.has_cache) {

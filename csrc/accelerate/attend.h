@@ -6,8 +6,10 @@
 
 namespace mlx_fused {
 
-// The arguments of stock attention. Keys and values are arrays, or quantized triples.
+// Stock attention and its arguments. Keys and values are arrays, or quantized triples.
 struct StockCall {
+  nb::handle function;
+  nb::handle keywords;  // All of them, as they were given.
   nb::handle queries;
   nb::handle keys;
   nb::handle values;

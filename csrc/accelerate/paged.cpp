@@ -20,6 +20,14 @@ struct StepHandle {
   std::shared_ptr<const Step> step;
 };
 
+// `bytes` are those of int32 values.
+mx::array upload(const nb::bytes& bytes) {
+  const mx::Stream stream = mx::to_stream({});
+  const std::span numbers(
+      static_cast<const int32_t*>(bytes.data()), bytes.size() / sizeof(int32_t));
+  return backend_for(stream.device).upload(numbers, stream);
+}
+
 StepHandle make_step(
     mx::array slots,
     mx::array table,
@@ -28,17 +36,20 @@ StepHandle make_step(
     Optional cu_seqlens,
     Optional padding,
     int columns,
-    bool hides_first_keys) {
+    bool hides_first_keys,
+    std::optional<int> first_slot) {
   const int stride = lengths.shape(0) > slots.shape(0) ? 2 : 1;
   const auto prompts = [&](const mx::array& x) {
     mx::Shape strides(x.ndim(), 1);
     strides[0] = stride;
     return stride == 1 ? x : mx::slice(x, mx::Shape(x.ndim(), 0), x.shape(), strides);
   };
-  return {std::make_shared<Step>(
+  auto step = std::make_shared<Step>(
       blocks::Columns(prompts(table), prompts(lengths), prompts(shifts), columns), slots,
       Step::Sequences{table, lengths, cu_seqlens, hides_first_keys ? Optional(shifts) : Optional()},
-      padding)};
+      padding);
+  step->first_slot = first_slot;
+  return {std::move(step)};
 }
 
 // Writes a step's tokens, with the layer's norms and rotations if it is being watched.
@@ -103,7 +114,8 @@ void define_paged_cache(nb::module_& module) {
   nb::class_<StepHandle>(module, "Step").def("write", write_pools).def("gather", gather_step);
   module.def(
       "make_step", make_step, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-      nb::arg().none(), nb::arg(), nb::arg());
+      nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("has_pending_writes", has_pending_writes);
   module.def("is_unused", is_unused);

@@ -24,6 +24,7 @@ struct Step : blocks::Columns {
   mx::array slots;  // [sequences, new tokens], negative for padding.
   Sequences sequences;
   std::optional<mx::array> padding;  // The left padding that the cache puts in its masks.
+  std::optional<int> first_slot;     // Of column 0, if the columns are one run of slots.
 };
 
 }  // namespace mlx_fused

@@ -7,14 +7,15 @@ namespace mlx_fused {
 namespace {
 
 // Nothing, unless the call is spelt as mlx-lm's and its models' are.
-std::optional<StockCall> read_call(const nb::args& args, const nb::kwargs& kwargs, bool quantized) {
+std::optional<StockCall> read_call(
+    nb::handle function, const nb::args& args, const nb::kwargs& kwargs, bool quantized) {
   static const nb::handle names[] = {
       interned("scale"), interned("mask"), interned("sinks"), interned("bits"),
       interned("group_size")};
   if (args.size() != 3) {
     return std::nullopt;
   }
-  StockCall call = {args[0], args[1], args[2], {}};
+  StockCall call = {function, kwargs, args[0], args[1], args[2], {}};
   size_t found = 0;
   const auto take = [&](nb::handle name, nb::handle& to) {
     if (PyObject* value = PyDict_GetItem(kwargs.ptr(), name.ptr())) {
@@ -42,7 +43,7 @@ Takeover::Function::Function(Takeover& takeover, nb::handle described, bool quan
       original(nb::make_tuple(described)) {
   stand_in = nb::cpp_function([=, this, &takeover](nb::args args, nb::kwargs kwargs) {
     if (Watch* watch = Watch::current; watch && watch->attends && !is_tracing()) {
-      if (const std::optional<StockCall> call = read_call(args, kwargs, quantized); !call) {
+      if (const std::optional<StockCall> call = read_call(stock, args, kwargs, quantized); !call) {
         watch->note_attention("it gives attention other arguments than mlx-lm does");
       } else if (std::optional<mx::array> out = attend(*watch, takeover.masks_, *call)) {
         return nb::cast(std::move(*out));

@@ -40,6 +40,11 @@ class Backend {
     return x;
   }
 
+  // An array of numbers that the host has just worked out, and that only kernels will read.
+  virtual mx::array upload(std::span<const int32_t> numbers, mx::Stream) {
+    return mx::array(numbers.begin(), {int(numbers.size())});
+  }
+
   // The address of the first element of an array that is not empty, for alignment and overlap.
   virtual uintptr_t address(const mx::array& x) const {
     return reinterpret_cast<uintptr_t>(x.data<char>());

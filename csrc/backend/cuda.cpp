@@ -6,6 +6,8 @@
 
 #include "csrc/backend/backend.h"
 #include "csrc/backend/entries.h"
+#include "csrc/mlx_compat/buffers.h"
+#include "csrc/mlx_compat/graph.h"
 
 namespace mlx_fused {
 namespace {
@@ -31,6 +33,36 @@ CUfunction function_of(const Launch& launch) {
 
 dim3 as_dim3(Size size) { return {size.x, size.y, size.z}; }
 
+// An array that the host fills is managed memory. Its page would then move to the host and back in
+// every step, with whatever else lies in it.
+class Upload : public mx::UnaryPrimitive {
+ public:
+  Upload(mx::Stream stream, std::span<const int32_t> numbers)
+      : UnaryPrimitive(stream), numbers_(numbers.begin(), numbers.end()) {}
+
+  DEFINE_NAME(Upload)
+
+  void eval_cpu(const Arrays&, mx::array&) override {
+    throw std::logic_error("[mlx_fused] An upload needs a GPU stream.");
+  }
+
+  // The copy goes ahead of the graph that MLX is still building, in which nothing uses the buffer.
+  // CUDA has taken the numbers by the time it returns.
+  void eval_gpu(const Arrays&, mx::array& out) override {
+    allocate_device_memory(out, stream());
+    const cudaError_t error = cudaMemcpyAsync(
+        mx::gpu_ptr<void>(out), numbers_.data(), out.nbytes(), cudaMemcpyHostToDevice,
+        mx::cu::get_command_encoder(stream()).stream());
+    if (error != cudaSuccess) {
+      throw std::runtime_error(
+          std::string("[mlx_fused] A copy to the GPU failed: ") + cudaGetErrorString(error));
+    }
+  }
+
+ private:
+  std::vector<int32_t> numbers_;
+};
+
 class CudaBackend : public Backend {
  public:
   const char* name() const override { return "cuda"; }
@@ -51,6 +83,15 @@ class CudaBackend : public Backend {
 
   void hold(const mx::array& x, mx::Stream stream) override {
     mx::cu::get_command_encoder(stream).add_temporary(x);
+  }
+
+  mx::array upload(std::span<const int32_t> numbers, mx::Stream stream) override {
+    if (numbers.size_bytes() <= kTinyBytes) {
+      return Backend::upload(numbers, stream);
+    }
+    mx::array x({int(numbers.size())}, mx::int32, std::make_shared<Upload>(stream, numbers), {});
+    give_empty_buffer(x);
+    return x;
   }
 
   uintptr_t address(const mx::array& x) const override {

@@ -32,7 +32,7 @@ class FusedPrimitive : public mx::Primitive {
       mx::array& out,
       Arrays& outputs) {
     if (input.flags().row_contiguous && is_last_use(input, inputs, outputs)) {
-      out.copy_shared_buffer(input);
+      out.copy_shared_buffer(input, out.strides(), {true, true, false}, out.size());
     } else {
       backend.allocate(out, stream());
     }

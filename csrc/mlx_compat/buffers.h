@@ -42,12 +42,25 @@ inline bool is_last_use(const mx::array& input, const Arrays& inputs, Arrays& ou
   return donatable;
 }
 
-// Whether the host can read `x` at once, and had better. On CUDA, MLX keeps buffers of up to 8
-// bytes in the host's memory, where each read by a kernel takes microseconds.
+// The buffer of `x` with its elements in the same order, outside the graph. If `x` has no buffer
+// yet, only the shape and the dtype mean anything.
+inline mx::array view_of(const mx::array& x, mx::Shape shape, const mx::Strides& strides) {
+  mx::array view(std::move(shape), x.dtype(), nullptr, {});
+  if (x.data_shared_ptr()) {
+    view.copy_shared_buffer(
+        x, strides, {x.flags().contiguous, x.flags().row_contiguous, false}, x.data_size());
+  }
+  return view;
+}
+
+// On CUDA, MLX keeps buffers of up to this size in the host's memory, where each read by a kernel
+// takes microseconds.
+constexpr size_t kTinyBytes = 8;
+
+// Whether the host can read `x` at once, and had better.
 inline bool is_tiny_and_known(const mx::array& x) {
-  constexpr size_t kTiny = 8;
-  return x.status() == mx::array::available && x.size() > 0 && x.nbytes() <= kTiny &&
-      x.buffer_size() <= kTiny;
+  return x.status() == mx::array::available && x.size() > 0 && x.nbytes() <= kTinyBytes &&
+      x.buffer_size() <= kTinyBytes;
 }
 
 // A lazy copy that nothing else shares. On the CPU it takes the buffer over if nothing else refers

@@ -20,6 +20,9 @@ inline bool is_constant(const mx::array& x) { return x.ndim() == 0 && x.is_avail
 // inputs, and MLX holds their buffers until its kernel has finished.
 inline bool is_unused(const mx::array& x) { return x.is_donatable(); }
 
+// Lets is_unused tell of a pending array too, which otherwise has no buffer to count holders of.
+inline void give_empty_buffer(mx::array& x) { x.set_data(mx::allocator::malloc(0)); }
+
 // MLX exports few of its primitives' types, so they are recognised by name.
 inline bool is_named(const mx::array& x, std::string_view name) {
   return name == x.primitive().name();
@@ -39,6 +42,10 @@ inline std::span<const mx::array> dependencies_of(const mx::array& x) {
 
 // Whether `x` is the pending transpose of its one input, to these axes.
 bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes);
+
+inline bool is_pending_reshape(const mx::array& x) {
+  return is_pending(x) && (is_named(x, "Reshape") || is_named(x, "Unflatten"));
+}
 
 // Whether two arrays are computed in the same way from the same arrays and constants.
 bool same_graph(const mx::array& a, const mx::array& b);

@@ -1,6 +1,7 @@
 #include "csrc/ops/attention/primitive.h"
 
 #include "csrc/core/forward_only.h"
+#include "csrc/core/heads.h"
 #include "csrc/core/planning.h"
 #include "csrc/ops/attention/plan.h"
 
@@ -24,7 +25,13 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
   }
 
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
-    std::vector<mx::Shape> shapes = {check_call(call_, by_buffer(inputs))};
+    Operands arrays = by_buffer(inputs);
+    if (call_.has_token_axis) {
+      const mx::array q = without_token_axis(*arrays[kQ]);
+      arrays[kQ] = &q;
+      return {{q.shape(0), q.shape(1), 1, check_call(call_, arrays)[2]}};
+    }
+    std::vector<mx::Shape> shapes = {check_call(call_, arrays)};
     if (call_.returns_lse) {
       shapes.push_back({shapes[0][0], shapes[0][1]});
     }
@@ -49,6 +56,11 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
     }
     if (outputs[0].size() == 0) {
       return;
+    }
+    std::optional<mx::array> q, out;
+    if (call_.has_token_axis) {
+      arrays[kQ] = &q.emplace(without_token_axis(*arrays[kQ]));
+      arrays[kOut] = &out.emplace(without_token_axis(outputs[0]));
     }
     Plan plan = plan_attention(call_, arrays, backend);
     std::optional<mx::array> partials;

@@ -1,6 +1,7 @@
 #include "csrc/ops/rope/primitive.h"
 
 #include "csrc/core/errors.h"
+#include "csrc/core/heads.h"
 #include "csrc/core/planning.h"
 #include "csrc/mlx_compat/graph.h"
 #include "csrc/ops/rope/checks.h"
@@ -21,6 +22,8 @@ constexpr uint32_t kBuffersOfPart[kParts] = {
     kCommon | bit(kQ) | bit(kQNorm) | bit(kQOut),
     kCommon | bit(kK) | bit(kKNorm) | bit(kKOut) | bit(kKPool) | bit(kKScales) | bit(kKBiases),
     kCommon | bit(kV) | bit(kVPool) | bit(kVScales) | bit(kVBiases)};
+
+constexpr RopeBuffer kInputOfPart[kParts] = {kQ, kK, kV};
 
 bool holds_data(const RopeArrays& arrays) {
   const auto holds = [&](RopeBuffer buffer) {
@@ -73,9 +76,17 @@ Arrays RopePrimitive::apply(const RopeCall& call, const RopeArrays& arrays, mx::
   Arrays inputs;
   inputs.reserve(kQOut);
   uint32_t present = 0;
+  RopeArrays taken = arrays;
+  std::array<int, kParts> heads = {};
+  for (uint32_t part = 0; call.op == RopeOp::rope_cache && part < kParts; ++part) {
+    const mx::array*& x = taken[kInputOfPart[part]];
+    if (const mx::array* projection = x && x->size() > 0 ? projection_behind(*x) : nullptr) {
+      heads[part] = std::exchange(x, projection)->shape(1);
+    }
+  }
   for (uint32_t i = 0; i < kQOut; ++i) {
     if (arrays[i]) {
-      inputs.push_back(*arrays[i]);
+      inputs.push_back(*taken[i]);
       present |= bit(i);
     }
   }
@@ -91,6 +102,7 @@ Arrays RopePrimitive::apply(const RopeCall& call, const RopeArrays& arrays, mx::
   }
 
   auto primitive = std::make_shared<RopePrimitive>(stream, call, present);
+  primitive->heads_ = heads;
   Arrays outputs;
   const auto sources = primitive->output_sources();
   outputs.reserve(sources.size());
@@ -123,6 +135,13 @@ void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& out
   }
   if (!holds_data(arrays)) {
     return;
+  }
+  // Only now, since a view would have kept its input's buffer from being reused.
+  std::array<std::optional<mx::array>, kParts> views;
+  for (uint32_t part = 0; part < kParts; ++part) {
+    if (const mx::array*& x = arrays[kInputOfPart[part]]; heads_[part] > 0) {
+      x = &views[part].emplace(split_heads(*x, heads_[part]));
+    }
   }
 
   const RopePlan plan = plan_rope(call_, arrays, backend);
@@ -174,7 +193,7 @@ const char* RopePrimitive::name() const {
 
 bool RopePrimitive::is_equivalent(const mx::Primitive& other) const {
   const auto& rope = static_cast<const RopePrimitive&>(other);
-  return call_ == rope.call_ && present_ == rope.present_;
+  return call_ == rope.call_ && present_ == rope.present_ && heads_ == rope.heads_;
 }
 
 std::vector<mx::Shape> RopePrimitive::output_shapes(const Arrays& inputs) {

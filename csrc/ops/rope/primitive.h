@@ -9,6 +9,7 @@ namespace mlx_fused::rope {
 // Every member of the RoPE family.
 //
 // Inputs: the call's arrays in RopeBuffer order, then arrays that it only has to wait for.
+// In a model's decoding step, Q, K and V are taken as their projections left them.
 // Outputs: the rotated Q and K, where the op returns them, then the arrays of the pools.
 class RopePrimitive : public PoolWriter {
  public:
@@ -58,7 +59,8 @@ class RopePrimitive : public PoolWriter {
   void refuse_if_writing(const char* transform) const;
 
   RopeCall call_;
-  uint32_t present_;  // Bit i is set if the call has RopeBuffer i.
+  uint32_t present_;                    // Bit i is set if the call has RopeBuffer i.
+  std::array<int, kParts> heads_ = {};  // Of Q, K and V, if the input is a projection. Otherwise 0.
 };
 
 }  // namespace mlx_fused::rope

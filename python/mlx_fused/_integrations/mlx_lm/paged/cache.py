@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from ...._extension import ext
 from . import dense
 from .sequences import Batch, Sequence
-from .step import Step, layout_of
+from .step import Step, layout_of, upload
 from .store import Store
 
 
@@ -47,7 +47,7 @@ class PagedKVCache:
         if not batch.is_ragged:
             return batch.sequences[0].length
         if "offset" not in batch.memo:
-            batch.memo["offset"] = mx.array(batch.history(None))
+            batch.memo["offset"] = upload(batch.history(None))
         offset: mx.array = batch.memo["offset"].__copy__()  # A model may add to it in place.
         return offset
 

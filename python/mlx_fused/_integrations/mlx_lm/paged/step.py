@@ -7,7 +7,12 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ...._extension import ext
+from .blocks import BLOCK_SIZE
 from .sequences import Advance, Batch, Ledger, slots_of
+
+
+def upload(numbers: list[int]) -> mx.array:
+    return ext.upload(array("i", numbers).tobytes())
 
 
 class Layout(NamedTuple):
@@ -23,7 +28,7 @@ def layout_of(batch: Batch, limit: int | None) -> Layout:
     if layout is None:
         shown = batch.history(limit)
         longest = max(shown)
-        padding = mx.array([longest - own for own in shown]) if min(shown) < longest else None
+        padding = upload([longest - own for own in shown]) if min(shown) < longest else None
         layout = batch.memo[key] = Layout(longest, padding)
     return layout
 
@@ -35,6 +40,13 @@ class Indices(NamedTuple):
     packed: mx.array
     copies: tuple[mx.array, mx.array] | None
     epoch: int
+
+
+def _first_slot(batch: Batch, shift: int) -> int | None:
+    """Of the keys that a lone sequence shows, if its blocks follow one another in the pool."""
+    numbers = [block.number for block in batch.sequences[0].row.blocks]
+    is_run = numbers == list(range(numbers[0], numbers[-1] + 1))
+    return numbers[0] * BLOCK_SIZE + shift if is_run else None
 
 
 def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
@@ -62,7 +74,7 @@ def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
         numbers.fromlist(part)
     width = max(map(len, rows))
     numbers.frombytes(b"".join([row.ljust(width, b"\xff") for row in rows]))
-    packed = mx.array(memoryview(numbers))  # type: ignore[arg-type]
+    packed = ext.upload(numbers.tobytes())
     ends = [*accumulate(map(len, parts))]
     native = ext.make_step(
         packed[: ends[0]].reshape(len(counts), tokens),
@@ -73,6 +85,7 @@ def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
         layout.padding,
         layout.history + tokens,
         ledger.window is not None,
+        _first_slot(batch, shifts[0]) if counts == [tokens] and tokens > 1 else None,
     )
     copies = (packed[ends[3] : ends[4]], packed[ends[4] : ends[5]]) if sources else None
     return Indices(native, packed, copies, epoch)

@@ -3,10 +3,11 @@
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_reduce
 
 from ...._extension import ext
 from ...._ops import copy_blocks
@@ -19,6 +20,9 @@ _SPARE_BLOCKS = 16
 
 # Pools are resized an eighth at a time, so that old and new ones are never all there at once.
 _SHARES = 8
+
+# A step with this many tokens in a row is a prompt. It needs more memory for a while in any case.
+_PROMPT = 256
 
 # Pools that are a fifth empty shrink after this many steps. At three quarters they do at once.
 _PATIENCE = 64
@@ -45,6 +49,12 @@ class _Writer(NamedTuple):
 
 def _roomy(blocks: int) -> int:
     return blocks + max(blocks // 8, _SPARE_BLOCKS)
+
+
+def _resized(kept: int, capacity: int, x: mx.array) -> mx.array:
+    # A free block may hold anything, and zeros would need a buffer of their own.
+    spare = mx.broadcast_to(x[:1], (capacity - kept, *x.shape[1:]))
+    return mx.concatenate([x[:kept], spare])
 
 
 class Store:
@@ -144,11 +154,21 @@ class Store:
         is_idle = self.capacity > max(_roomy(used) + _SPARE_BLOCKS, used + used // 4)
         self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if needed > self.capacity:
-            self._resize(self.capacity, _roomy(needed))
+            self._grow(_roomy(needed), step.advance.tokens)
         elif self._idle_steps > _PATIENCE or self.capacity > 4 * _roomy(used):
             self._shrink(used)
         self._settled = dict(self.pools)
         self._writer = _Writer(weakref.ref(step), step.advance.outcome, threading.current_thread())
+
+    def _grow(self, capacity: int, tokens: int) -> None:
+        """A prompt takes the copies along in its own graph, if memory is plentiful."""
+        held = tree_reduce(lambda total, x: total + x.nbytes, list(self.pools.values()), 0)
+        wanted = mx.get_active_memory() + held * capacity // max(self.capacity, 1)
+        if tokens >= _PROMPT and wanted <= mx.get_memory_limit() // 2:
+            self.pools = tree_map(partial(_resized, self.capacity, capacity), self.pools)
+            self.capacity = capacity
+        else:
+            self._resize(self.capacity, capacity)
 
     def _shrink(self, used: int) -> None:
         moves = self.ledger.allocator.plan_moves(used)
@@ -160,12 +180,8 @@ class Store:
 
     def _resize(self, kept: int, capacity: int) -> None:
         """Every pool gets a new buffer, so whatever still reads the old one is not disturbed."""
-
-        def resized(x: mx.array) -> mx.array:
-            return mx.concatenate([x[:kept], mx.zeros((capacity - kept, *x.shape[1:]), x.dtype)])
-
         self.capacity = kept  # What all pools have, should this fail half way.
-        self._replace(lambda pools: tree_map(resized, pools))
+        self._replace(partial(tree_map, partial(_resized, kept, capacity)))
         self.capacity, self._idle_steps = capacity, 0
 
     def _replace(self, change: Callable[[Pools], Pools]) -> None:
