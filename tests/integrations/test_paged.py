@@ -86,6 +86,54 @@ def test_long_padded_prompts_are_right_on_whichever_attention_they_take(device, 
     agree(windowed, lambda model: serve(model, requests, prefill_step_size=400))
 
 
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "interleaved"])
+def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(device, windowed, alone):
+    gathers = []
+
+    def play(model):
+        others, cache, logits = [prompted(model, 20)], make_prompt_cache(model), []
+        for seed in range(3):
+            logits.append(model(tokens(1, 310, seed), cache=cache))
+            gathers.append(primitives(logits[-1]).count("GatherRows"))
+            mx.eval(logits)
+            others.append(None if alone else prompted(model, 20))
+        return mx.stack(logits)
+
+    agree(windowed, play)
+    assert any(gathers) == (device == "gpu" and not alone)
+
+
+def test_long_prompt_of_a_dropped_cache_is_right_though_others_want_its_blocks(device, models):
+    def play(model):
+        room = prompted(model, 900)
+        caches.trim_prompt_cache(room, 500)
+        cache = make_prompt_cache(model)
+        logits = model(tokens(1, 300), cache=cache)
+        mx.eval([layer.state for layer in cache])  # Everything but the last layer's attention.
+        del cache
+        prompted(model, 100, 1)
+        return logits
+
+    agree(models, play)
+
+
+@pytest.mark.parametrize("plentiful", [True, False])
+def test_prompt_takes_the_growth_of_pools_along_only_if_memory_is_plentiful(
+    device, models, monkeypatch, plentiful
+):
+    monkeypatch.setattr(mx, "get_memory_limit", lambda: 2**60 if plentiful else 0)
+    copies = []
+
+    def play(model):
+        cache = prompted(model, 20)
+        logits = model(tokens(1, 400), cache=cache)
+        copies.append(primitives(logits).count("Concatenate"))
+        return logits
+
+    agree(models, play)
+    assert copies[1] == 2 * LAYERS * plentiful
+
+
 def test_layer_with_its_own_softmax_is_right_in_a_batch_through_the_gather(backend):
     models = pair("gemma2", PAGED, num_key_value_heads=4)
     agree(models, serve)

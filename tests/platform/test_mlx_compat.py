@@ -2,17 +2,19 @@
 
 import ctypes
 import re
+from array import array
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
 from architectures import build
 from helpers import address, call_arguments, normal, primitives, same_bits
 from mlx_fused import accelerate, rope_pool_fused
 from mlx_fused._extension import ext
 from probe import launches, probing
-from small_models import small, tokens
+from small_models import LAYERS, assert_close, pair, small, tokens
 from toolchain import MLX_ROOT, ROOT
 
 # graph.h
@@ -84,6 +86,58 @@ def test_depends_of_several_arrays_keeps_each_with_its_own_past(device, which, e
     with probing():
         mx.eval(rope_pool_fused(**call_arguments(v_pool=pool)))
         assert [launch.waits_for for launch in launches()] == [expected]
+
+
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_uploaded_array_is_unused_once_its_readers_and_views_are_gone(device, evaluated):
+    x = ext.upload(array("i", range(100)).tobytes())
+    assert ext.is_unused(x)
+    view = x[10:]
+    total = view.sum()
+    assert not ext.is_unused(x)
+    if evaluated:
+        assert total.item() == sum(range(10, 100))
+        mx.synchronize()
+        assert not ext.is_unused(x)
+    del view, total
+    assert ext.is_unused(x)
+
+
+def test_mask_is_known_by_its_graph_and_so_never_evaluated(device):
+    model = small()
+    accelerate(model)
+    cache = [BatchKVCache([0, 2]) for _ in model.layers]
+    mx.eval(model(tokens(2, 3), cache=cache))
+    assert "LessEqual" in primitives(cache[0].make_mask(1))
+    assert "LessEqual" not in primitives(model(tokens(2, 1), cache=cache))
+
+
+STRIDED = {
+    "dense": lambda x: x,
+    "reversed": lambda x: mx.contiguous(x[..., ::-1])[..., ::-1],
+    "every other": lambda x: mx.repeat(x, 2, axis=-1)[..., ::2],
+    "features first": lambda x: mx.contiguous(x.T).T,
+    "one for all rows": lambda x: mx.broadcast_to(x[:1], x.shape),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("strided", STRIDED.values(), ids=STRIDED.keys())
+def test_decoding_step_reads_projections_without_their_views(backend, name, strided):
+    def step(model):
+        for attention in (layer.self_attn for layer in model.layers):
+            for part in ("q_proj", "k_proj", "v_proj"):
+                attention[part] = nn.Sequential(attention[part], strided)
+        cache = make_prompt_cache(model)
+        mx.eval(model(tokens(3, 2), cache=cache))
+        return model(tokens(3, 1), cache=cache)
+
+    expected, got = map(step, pair(name, {"paged": True}))
+    names = primitives(got)
+    # Each layer reshapes the result of attention, and the step its tokens, slots and table.
+    assert strided is not STRIDED["dense"] or names.count("Reshape") == LAYERS + 3
+    assert names.count("RopeCache") == LAYERS
+    assert_close(got, expected)
 
 
 # graph.h and rms_norm.h
