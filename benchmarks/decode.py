@@ -24,6 +24,7 @@ PROMPT, WARM_UP, STEPS, KV_HEADS = 128, 6, 24, 8
 
 BATCHES = {
     "1 x 128": [128],
+    "1 x 2k": [2000],
     "1 x 32k": [32_000],
     "32 x 2k": [2000] * 32,
     "32 ragged": [round(128 * 128 ** (i / 31)) // 2 for i in range(32)],

@@ -60,6 +60,8 @@ enum : uint32_t {
   kFewestSteps = 2,
   kUsualSteps = 8,
   kUsualSpans = 8,
+  // Up to this many steps, the launch that merges spans would cost more than they save.
+  kUnsplitSteps = 4,
   // Up to this many queries of a sequence each get as many spans as a single one does.
   kQueriesWithAllSpans = 4,
   // A threadgroup of the merge takes this many features of one head.

@@ -81,7 +81,8 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   const uint32_t steps =
       divide_up(sequence.keys.end - smaller(begin, sequence.keys.end), kStepKeys);
   Spans spans = {begin, steps * kStepKeys, 1};
-  if (queries > 0 && queries <= kFewQueries && steps > queries * kFewestSteps) {
+  if (queries > 0 && queries <= kFewQueries &&
+      steps > larger(queries * kFewestSteps, kUnsplitSteps)) {
     uint32_t each =
         queries * smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
     // The test spares a short sequence two divisions.

@@ -100,7 +100,8 @@ def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(device, windowed, 
         return mx.stack(logits)
 
     agree(windowed, play)
-    assert any(gathers) == (device == "gpu" and not alone)
+    # By the third chunk, the windowed layer has blocks again that it freed.
+    assert gathers[3:5] == [0, 2 * LAYERS * (device == "gpu" and not alone)]
 
 
 def test_long_prompt_of_a_dropped_cache_is_right_though_others_want_its_blocks(device, models):

@@ -72,8 +72,11 @@ uint32_t most_steps(const Batch& batch, uint32_t queries) {
 // The most spans that spans_of gives a single query for up to this many steps, if it has no limit.
 // With n queries it gives a share of 1/n of them, rounded up.
 uint32_t spans_for(uint32_t steps) {
+  if (steps <= kUnsplitSteps) {
+    return 1;
+  }
   const uint32_t while_growing = std::min<uint32_t>(ceil_div(steps, kFewestSteps), kUsualSpans);
-  return std::max({while_growing, ceil_div(steps, kUsualSteps), 1u});
+  return std::max(while_growing, ceil_div(steps, kUsualSteps));
 }
 
 uint32_t most_spans(const Args& a, uint32_t queries) {

@@ -165,6 +165,7 @@ class Store:
         held = tree_reduce(lambda total, x: total + x.nbytes, list(self.pools.values()), 0)
         wanted = mx.get_active_memory() + held * capacity // max(self.capacity, 1)
         if tokens >= _PROMPT and wanted <= mx.get_memory_limit() // 2:
+            mx.clear_cache()  # The pools before these.
             self.pools = tree_map(partial(_resized, self.capacity, capacity), self.pools)
             self.capacity = capacity
         else:

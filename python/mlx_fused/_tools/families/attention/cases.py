@@ -21,7 +21,7 @@ def _batches() -> Named:
     yield "mixed", MIXED
     small = Call(heads=(1, 1), size=32)
     yield "around a block and a step", replace(small, lengths=(1, 15, 16, 17, 63, 64, 65))
-    yield "around a span", replace(small, lengths=(127, 128, 129, 257))
+    yield "around a span", replace(small, lengths=(255, 256, 257, 385))
     yield "where spans grow", replace(small, lengths=(1024, 1025, 1537, 4096, 4097))
     yield "around a span of two queries", replace(small, lengths=(256, 257), queries=(2, 2))
     yield (
