@@ -28,6 +28,8 @@ from mlx_fused._tools.bench.models import can_batch
 from toolchain import ROOT
 
 TOLERANCE = 1e-4
+# Its scores are not scaled. Noise in the last bit of stock attention moves its logits by 3e-4.
+TOLERANCES = {"gemma3n": 1e-3}
 NOT_TRIED = {"muse_spark": "mlx-lm rotates it in a kernel that only Metal can run"}
 TRIED = [name for name in CHECKPOINTS if name not in NOT_TRIED]
 
@@ -173,8 +175,8 @@ class Outcome:
             and (graph["GatherRows"] > 0) == bool(report.paged and (gathered or self.sparse))
         )
 
-    def is_right(self):
-        return self.difference < TOLERANCE and self.is_borne_out()
+    def is_right(self, name=None):
+        return self.difference < TOLERANCES.get(name, TOLERANCE) and self.is_borne_out()
 
 
 def summary(plain, paged):
@@ -248,7 +250,9 @@ def main(chosen):
         print(
             f"{name}: off by {max(one.difference for one in both):.0e}.", *summary(*both), sep=" | "
         )
-    if wrong := [name for name, both in checked.items() if not all(one.is_right() for one in both)]:
+    if wrong := [
+        name for name, both in checked.items() if not all(one.is_right(name) for one in both)
+    ]:
         sys.exit(f"Wrong logits, or a report that the graph does not bear out: {wrong}")
     if not chosen:
         prose = DOCS.read_text("utf-8").partition(MARKER)[0]

@@ -108,6 +108,13 @@ bool has_pending_writes(nb::handle layers) {
   return false;
 }
 
+// The pool that a pending growth would copy, or else `pool` itself.
+mx::array before_growth(const mx::array& pool) {
+  return is_pending(pool) && is_named(pool, "Concatenate") ? pool.inputs()[0] : pool;
+}
+
+bool is_same_array(const mx::array& a, const mx::array& b) { return a.id() == b.id(); }
+
 }  // namespace
 
 void define_paged_cache(nb::module_& module) {
@@ -118,6 +125,8 @@ void define_paged_cache(nb::module_& module) {
   module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("has_pending_writes", has_pending_writes);
+  module.def("before_growth", before_growth);
+  module.def("is_same_array", is_same_array);
   module.def("is_unused", is_unused);
 }
 

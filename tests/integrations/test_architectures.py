@@ -29,7 +29,7 @@ def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
     if name in NOT_TRIED:
         pytest.skip(NOT_TRIED[name])
     for got in outcome(name):
-        assert got.difference < TOLERANCE
+        assert got.difference < architectures.TOLERANCES.get(name, TOLERANCE)
         assert got.is_borne_out()
 
 

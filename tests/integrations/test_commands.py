@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from mlx_fused._integrations.mlx_lm.paged.store import Store
 from mlx_fused._tools.cli import main
 from small_models import small
+from toolchain import run
 
 PAGED = "2 of 2 attention layers fused, 2 paged, 2 with our attention"
 
@@ -43,6 +44,25 @@ def test_generate_gives_the_same_text_paged_and_with_a_draft(folder, capsys):
     assert len(plain.out) > 20
     assert plain.out == paged.out == drafted.out
     assert [one.err.count(PAGED) for one in (plain, paged, drafted)] == [0, 1, 2]
+
+
+def test_model_that_the_server_loads_again_can_batch_with_its_old_caches(folder, monkeypatch):
+    def serve(host, port, provider):
+        old = provider.load(folder)[0].make_cache()[0]
+        provider.load(folder + "/")
+        new = provider.load(folder)[0].make_cache()[0]
+        merged.append(old.merge([old, new]))
+
+    merged = []
+    monkeypatch.setattr("mlx_lm.server.run", serve)
+    assert main(["server", "--model", folder, "--paged"]) == 0
+    assert merged[0].offset.tolist() == [0, 0]
+
+
+def test_server_ends_if_its_model_cannot_have_the_options(folder):
+    flags = ["--model", folder, "--host", "127.0.0.1", "--port", "0", "--paged", "--kv-bits", "8"]
+    with pytest.raises(RuntimeError, match=r"ended with 1:(?s:.*)mlx-fused: --kv-bits needs"):
+        run(sys.executable, "-m", "mlx_fused", "server", *flags, timeout=120)
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])

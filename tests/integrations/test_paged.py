@@ -208,8 +208,7 @@ def test_speculative_decoding_gives_the_tokens_of_plain_decoding(device, changes
     stock, model = pair("llama", PAGED, **changes)
     draft = small("llama", num_hidden_layers=1)
     accelerate(draft, paged=True)
-    # Stock mlx-lm cannot trim a window that has wrapped either.
-    prompt, count = tokens(1, 5)[0], 10 if changes else 40
+    prompt, count = tokens(1, 5)[0], 60
     got = [token for token, *_ in speculative_generate_step(prompt, model, draft, max_tokens=count)]
     assert got == [token for token, _ in generate_step(prompt, stock, max_tokens=count)]
 
@@ -291,6 +290,43 @@ def test_threads_take_turns_with_a_model(device, models):
     with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="One thread at a time"):
         thread.submit(ask, models[1], 0).result()
     assert_close(pending, go_on(models[0], prompted(models[0], 3), 0, 1))
+
+
+def test_threads_that_generate_at_once_take_turns_or_are_refused(device, models):
+    def ask(model, seed):
+        with mx.stream(mx.gpu if device == "gpu" else mx.cpu):
+            stream = mx.default_stream(mx.default_device())
+            steps = generate_step(tokens(1, 20 + seed % 5)[0], model, max_tokens=6, stream=stream)
+            try:
+                return [token for token, _ in steps]
+            except RuntimeError as error:
+                return "One thread at a time" in str(error) and "refused"
+
+    expected = [ask(models[0], seed) for seed in range(5)]
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(ask, [models[1]] * 60, range(60)))
+    assert all(got in (expected[seed % 5], "refused") for seed, got in enumerate(answers))
+    assert answers.count("refused") < 30
+
+
+@pytest.mark.parametrize("length", [5, 400], ids=["short", "growing the pools"])
+@pytest.mark.parametrize("ends", [False, True], ids=["idle", "ended"])
+def test_step_that_a_thread_abandons_fails_only_its_own_cache(device, models, length, ends):
+    def abandon():
+        with mx.stream(mx.gpu if device == "gpu" else mx.cpu):
+            cache = make_prompt_cache(model)
+            model(tokens(1, length), cache=cache)
+            return copy.deepcopy(cache)
+
+    model = models[1]
+    kept = prompted(model, 20)
+    with ThreadPoolExecutor(1) as thread:
+        doomed = thread.submit(abandon).result()
+        if ends:
+            thread.shutdown()
+        assert_close(go_on(model, kept, 0, 40), go_on(models[0], prompted(models[0], 20), 0, 40))
+    with pytest.raises(RuntimeError, match="lacks the keys of a step that failed"):
+        go_on(model, doomed, 0)
 
 
 def test_blocks_dropped_by_other_threads_and_the_collector_are_counted_right():
@@ -435,6 +471,55 @@ def test_what_a_paged_cache_cannot_do_is_refused_by_name(models):
     with pytest.raises(ValueError, match="cannot be assigned"):
         cache[0].keys = mx.zeros_like(cache[0].keys)
     assert_close(go_on(model, cache, 0), go_on(models[0], prompted(models[0], 3), 0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda cache: cache.update_and_fetch(*mx.ones((2, 1, 2, 1, 32))),
+        lambda cache: cache.trim(1),
+        lambda cache: cache.to_dense(),
+        lambda cache: cache.merge([cache]),
+        copy.deepcopy,
+    ],
+)
+def test_keys_that_were_changed_in_place_are_refused_at_the_next_use(models, use):
+    cache = prompted(models[1], 9)[0]
+    mx.eval(cache.keys, cache.values)
+    copy.deepcopy(cache)
+    cache.values[..., :5, :] = 0
+    with pytest.raises(ValueError, match="cannot be assigned, but they were changed in place"):
+        use(cache)
+
+
+def test_narrower_keys_are_widened_and_wider_ones_refused(device, models):
+    def play(model):
+        model.set_dtype(mx.bfloat16)
+        cache, prompt = make_prompt_cache(model), tokens(1, 9)
+        embeddings = model.model.embed_tokens(prompt).astype(mx.float32)
+        mx.eval(model(prompt, cache=cache, input_embeddings=embeddings))
+        return go_on(model, cache, 0)
+
+    agree(models, play, 0.02)
+    model = models[1]
+    kept = prompted(model, 3)
+    model.set_dtype(mx.float32)
+    with pytest.raises(ValueError, match=r"pools hold \S*bfloat16.* drop all its caches"):
+        prompted(model, 3)
+    restore(model)
+    accelerate(model, paged=True)
+    assert [cache[0].keys.dtype for cache in (kept, prompted(model, 3))] == [
+        mx.bfloat16,
+        mx.float32,
+    ]
+
+
+def test_pickle_makes_every_cache_of_a_hybrid_model_one_that_can_be_saved(tmp_path):
+    model = build("falcon_h1")
+    accelerate(model, paged=True)
+    cache, path = prompted(model, 9), str(tmp_path / "cache.safetensors")
+    caches.save_prompt_cache(path, pickle.loads(pickle.dumps(cache)))
+    assert_close(go_on(model, caches.load_prompt_cache(path), 0), go_on(model, cache, 0))
 
 
 def test_report_says_which_layers_are_paged_and_why_not():

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from . import guard, hooks, trial
-from .paged.model import PAGER, Pager, read_format
+from .paged.model import Pager, pagers_in, read_format
 from .paged.store import Format
 from .report import Report
 from .snapshot import Snapshot
@@ -105,7 +105,7 @@ def accelerate(
     format = read_format(paged, kv_bits, kv_group_size)
     kernels = ("rope", "attention", *(("gather", "copy_blocks") if paged else ()))
     faults = guard.find_faults(kernels, _dtype_of(model), format)
-    pagers = {path: vars(one)[PAGER] for path, one in named.items() if PAGER in vars(one)}
+    pagers = pagers_in(named)
     with Snapshot() as on_failure:
         for module in named.values():
             on_failure.note(module)

@@ -1,16 +1,19 @@
 """mlx-lm's own commands, with every model that they load accelerated."""
 
+import _thread
 import argparse
 import importlib
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from . import accelerate
-from .paged.model import read_format
+from .paged.model import PAGER, Pager, pagers_in, read_format
 
 COMMANDS = ("generate", "chat", "server")
 
@@ -26,8 +29,9 @@ def _as_flags(text: str) -> str:
     return re.sub(r"\b\w*(kv|cache)_\w+", lambda name: f"--{name[0].replace('_', '-')}", text)
 
 
-def _parser_that_fills(options: dict[str, Any]) -> type:
-    """mlx-lm's parser with --paged. It moves the options of accelerate into `options`."""
+def _parser_that_fills(loader: "_Loader") -> type:
+    """mlx-lm's parser with --paged. It moves the options of accelerate into `loader`."""
+    options = loader.options
 
     class Parser(argparse.ArgumentParser):
         def parse_args(self, *arguments: Any, **keywords: Any) -> Any:
@@ -37,6 +41,7 @@ def _parser_that_fills(options: dict[str, Any]) -> type:
                 self.add_argument("--kv-bits", type=int, help="4 or 8. Needs --paged.")
                 self.add_argument("--kv-group-size", type=int, default=64, help="32, 64 or 128.")
             flags = super().parse_args(*arguments, **keywords)
+            loader.model = flags.model
             if flags.paged:
                 # A default that mlx-lm chose is not a request.
                 self.set_defaults(quantized_kv_start=0)
@@ -59,13 +64,31 @@ def _parser_that_fills(options: dict[str, Any]) -> type:
     return Parser
 
 
-def _accelerating(load: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    def load_and_accelerate(*args: Any, **kwargs: Any) -> Any:
-        loaded = load(*args, **kwargs)
-        print(accelerate(loaded[0], **options), file=sys.stderr)
-        return loaded
+class _Loader:
+    """Stands in for mlx-lm's `load`."""
 
-    return load_and_accelerate
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}
+        self.model: str | None = None  # The one that the flags name.
+        self.refusal: ValueError | None = None
+        self._pagers: dict[str, dict[str, Pager]] = {}
+
+    def __call__(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(path, *args, **kwargs)
+        named = dict(loaded[0].named_modules())
+        # The server keeps a model's prompt caches while it is unloaded. They need the same pools.
+        for name, pager in self._pagers.get(str(path), {}).items():
+            vars(named[name])[PAGER] = pager
+        try:
+            print(accelerate(loaded[0], **self.options), file=sys.stderr)
+        except ValueError as error:
+            # The server loads in a thread, and would go on listening without it.
+            if path == self.model and threading.current_thread() is not threading.main_thread():
+                self.refusal = error
+                _thread.interrupt_main()
+            raise
+        self._pagers[str(path)] = pagers_in(named)
+        return loaded
 
 
 def run(command: str, arguments: Sequence[str]) -> int:
@@ -73,7 +96,7 @@ def run(command: str, arguments: Sequence[str]) -> int:
         module = importlib.import_module(f"mlx_lm.{command}")
     except ImportError as error:
         sys.exit(f"mlx-fused: {command} needs mlx-lm ({error}); run: pip install mlx-lm")
-    options: dict[str, Any] = {}
+    loader = _Loader()
     with ExitStack() as undo:
 
         def replace(owner: object, name: str, value: object) -> None:
@@ -81,14 +104,19 @@ def run(command: str, arguments: Sequence[str]) -> int:
             setattr(owner, name, value)
 
         for name in vars(module).keys() & {"load", "sharded_load"}:
-            replace(module, name, _accelerating(getattr(module, name), options))
-        parser = {"ArgumentParser": _parser_that_fills(options)}
+            replace(module, name, partial(loader, getattr(module, name)))
+        parser = {"ArgumentParser": _parser_that_fills(loader)}
         replace(module, "argparse", SimpleNamespace(**vars(argparse) | parser))
         replace(sys, "argv", [f"mlx-fused {command}", *arguments])
         try:
             module.main()
+        except KeyboardInterrupt:
+            if not loader.refusal:
+                raise
         except ValueError as error:
             if not str(error).startswith("[accelerate] "):
                 raise
-            sys.exit(f"mlx-fused: {_as_flags(str(error))}")
+            loader.refusal = error
+    if loader.refusal:
+        sys.exit(f"mlx-fused: {_as_flags(str(loader.refusal))}")
     return 0

@@ -66,11 +66,18 @@ class Allocator:
     def swap(self, moves: list[tuple[Block, Block]]) -> None:
         """Gives each block the number of its spare, once the pools have been copied."""
         self.epoch += 1
+        holders = self._holders
         for block, spare in moves:
             old, new = block.number, spare.number
-            moved, left = self._holders[old], self._holders[new]
+            moved, left = holders[old], holders[new]
             assert moved is not None
             assert left is not None
-            self._holders[new], self._holders[old] = moved, left
-            block.number = moved.number = new
-            spare.number = left.number = old
+            # One statement, so that Ctrl-C cannot part a block from its holder.
+            holders[new], holders[old], block.number, moved.number, spare.number, left.number = (
+                moved,
+                left,
+                new,
+                new,
+                old,
+                old,
+            )

@@ -1,7 +1,9 @@
 """The cache that mlx-lm sees. One class serves for one sequence or a batch, windowed or not."""
 
 import copy
+import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -18,7 +20,7 @@ class _Unsaved:
     """save_prompt_cache refuses a state that holds this, before it writes, and prints it."""
 
     def __repr__(self) -> str:
-        return "a paged cache has only a share of its pools; save [c.to_dense() for c in cache]"
+        return "a paged cache has only a share of its pools; save what its to_dense() gives"
 
 
 _UNSAVED = _Unsaved()
@@ -27,6 +29,21 @@ _MIXED = (
     "A batch cannot have both paged caches and others, or those of two models or two calls of "
     "accelerate with different options"
 )
+
+_READ_ONLY = "The keys and values of a paged cache cannot be assigned"
+
+
+def _tokens_to_trim() -> int | None:
+    """The count that trim_prompt_cache was given, if it is what asks whether it can trim.
+
+    Told no, it silently does nothing, and speculative decoding goes on with its rejected drafts.
+    """
+    from mlx_lm.models.cache import trim_prompt_cache
+
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not trim_prompt_cache.__code__:
+        frame = frame.f_back
+    return int(frame.f_locals["num_tokens"]) if frame else None
 
 
 class PagedKVCache:
@@ -38,6 +55,7 @@ class PagedKVCache:
         self._batch = batch or store.ledger.batch([Sequence()])
         self._step: Step | None = None  # The one that made the batch, if a step did.
         self._dependencies: list[mx.array] | None = None
+        self._lent: dict[int, tuple[mx.array, mx.array]] = {}  # Each beside a second handle.
 
     # What a model uses.
 
@@ -73,6 +91,8 @@ class PagedKVCache:
                 "[accelerate] A paged cache is written in place, so it cannot be updated inside "
                 "mx.compile, mx.grad or another transform. Use cache.to_dense() there."
             )
+        if self._lent:
+            self._take_back()
         with self._store.lock:
             step = self._store.write(self._layer, self._batch, keys, values)
             self._batch, self._step, self._dependencies = step.advance.batch, step, None
@@ -80,7 +100,10 @@ class PagedKVCache:
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         with self._store.lock:
-            self._batch.check()
+            if self._store.is_this_threads():
+                self._batch.check()
+            else:
+                self._store.check(self._batch)
             return self._gather(self._step or self._store.view(self._batch))
 
     def _gather(self, step: Step) -> tuple[mx.array, mx.array]:
@@ -91,7 +114,7 @@ class PagedKVCache:
 
     @property
     def keys(self) -> mx.array | None:
-        return None if self.empty() else self.keys_and_values()[0]
+        return self._lend(0)
 
     @keys.setter
     def keys(self, value: mx.array) -> None:
@@ -99,19 +122,31 @@ class PagedKVCache:
 
     @property
     def values(self) -> mx.array | None:
-        return None if self.empty() else self.keys_and_values()[1]
+        return self._lend(1)
 
     @values.setter
     def values(self, value: mx.array) -> None:
         self._depend_on(value)
 
+    def _lend(self, side: int) -> mx.array | None:
+        if self.empty():
+            return None
+        if side not in self._lent:
+            x = self.keys_and_values()[side]
+            self._lent[side] = x, x.__copy__()
+        return self._lent[side][0]
+
+    def _take_back(self) -> None:
+        """In a stock cache, `cache.keys[...] = 0` takes effect. Here it would be lost."""
+        lent, self._lent = self._lent, {}
+        if not all(ext.is_same_array(*pair) for pair in lent.values()):
+            raise ValueError(f"[accelerate] {_READ_ONLY}, but they were changed in place.")
+
     def _depend_on(self, value: object) -> None:
         """Models assign mx.depends(cache.keys, ...), so that evaluating the state runs more."""
         more = ext.dependencies_of_gather(value) if isinstance(value, mx.array) else None
         if more is None:
-            raise ValueError(
-                "[accelerate] The keys and values of a paged cache cannot be assigned."
-            )
+            raise ValueError(f"[accelerate] {_READ_ONLY}.")
         self._dependencies = [*(self._dependencies or ()), *more]
 
     # What generation uses.
@@ -120,7 +155,9 @@ class PagedKVCache:
     def state(self) -> tuple[Any, ...]:
         """Evaluating it does the writes, and gathers nothing."""
         with self._store.lock:
-            pools = self._store.pools.get(self._layer) if self._step else None
+            # Another thread has the pools only once this one's writes are done.
+            has_writes = self._step and self._store.is_this_threads()
+            pools = self._store.pools.get(self._layer) if has_writes else None
             return pools, self._dependencies, _UNSAVED
 
     @property
@@ -137,7 +174,10 @@ class PagedKVCache:
         return not any(one.length for one in self._batch.sequences)
 
     def is_trimmable(self) -> bool:
-        return not any(one.start for one in self._batch.sequences)
+        if not any(one.start for one in self._batch.sequences):
+            return True
+        tokens = _tokens_to_trim()
+        return tokens is not None and self._store.ledger.can_trim(self._batch, tokens)
 
     def trim(self, n: int) -> int:
         batch = self._batch
@@ -153,6 +193,7 @@ class PagedKVCache:
 
     def to_dense(self) -> Any:
         """The cache of mlx-lm's own that has the same contents. It shares nothing with this one."""
+        self._take_back()
         with self._store.lock:
             self._store.check(self._batch)
             return dense.to_dense(self._store, self._layer, self._batch)
@@ -170,6 +211,7 @@ class PagedKVCache:
         return self
 
     def __deepcopy__(self, memo: object) -> "PagedKVCache":
+        self._take_back()
         return PagedKVCache(self._store, self._layer, self._batch)
 
     def __copy__(self) -> "PagedKVCache":
@@ -224,6 +266,7 @@ class PagedKVCache:
     def _become(
         self, sequences: Iterable[Sequence], is_ragged: bool, quotas: tuple[int, ...] | None = None
     ) -> None:
+        self._take_back()
         self._batch, self._step = self._store.ledger.batch(sequences, is_ragged, quotas), None
 
     def _sequences_of(self, other: object) -> tuple[Sequence, ...]:
@@ -231,6 +274,7 @@ class PagedKVCache:
             raise ValueError(f"[accelerate] {_MIXED}, but got a {type(other).__name__}.")
         if other._store is not self._store or other._layer != self._layer:
             raise ValueError(f"[accelerate] {_MIXED}.")
+        other._take_back()
         return other._batch.sequences
 
     @property

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -77,6 +77,10 @@ class Pager:
         store = self.stores.get(window) or Store(window, self.format, self._is_lazy)
         self.stores[window] = store
         return done.setdefault(id(cache), PagedKVCache(store, layer))
+
+
+def pagers_in(named: Mapping[str, Any]) -> dict[str, Pager]:
+    return {path: vars(one)[PAGER] for path, one in named.items() if PAGER in vars(one)}
 
 
 def _default_caches(model: Any) -> list[Any]:

@@ -1,17 +1,19 @@
 """The pools of the layers that have one window, and the order of what is done to them."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx.utils import tree_map, tree_reduce
+from mlx.utils import tree_flatten, tree_map
 
 from ...._extension import ext
 from ...._ops import copy_blocks
 from .blocks import BLOCK_SIZE
+from .leases import Leases
 from .sequences import Advance, Batch, Ledger, Outcome
 from .step import Indices, Step, layout_of, pack
 
@@ -26,6 +28,9 @@ _PROMPT = 256
 
 # Pools that are a fifth empty shrink after this many steps. At three quarters they do at once.
 _PATIENCE = 64
+
+# How many seconds a thread waits for the step of another to finish.
+_WAIT = 2.0
 
 Pools = tuple[Any, Any]  # K and V, each an array or a quantized triple.
 
@@ -57,6 +62,16 @@ def _resized(kept: int, capacity: int, x: mx.array) -> mx.array:
     return mx.concatenate([x[:kept], spare])
 
 
+def _widened(x: mx.array, dtype: mx.Dtype) -> mx.array:
+    """As after a prompt of float32 embeddings. Narrowing would depend on who came first."""
+    if dtype != mx.float32:
+        raise ValueError(
+            f"[accelerate] The model's pools hold {dtype}, as its first keys were, but got "
+            f"{x.dtype}. For new pools, drop all its caches, or call restore and then accelerate."
+        )
+    return x.astype(dtype)
+
+
 class Store:
     """A layer's pools are made by its first write. With `is_lazy`, nothing is ever evaluated."""
 
@@ -66,11 +81,12 @@ class Store:
         self.capacity = 0
         self.pools: dict[int, Pools] = {}
         self.sizes: dict[int, tuple[int, int]] = {}  # The head sizes of K and V.
+        self._dtypes: dict[int, mx.Dtype] = {}
         self.lock = threading.RLock()
         self._is_lazy = is_lazy
         self._settled: dict[int, Pools] = {}  # The pools as they were before the last step.
         self._writer = _Writer(lambda: None, Outcome(), threading.current_thread())
-        self._leases: list[tuple[mx.array, Advance]] = []
+        self._leases = Leases()
         self._idle_steps = 0
 
     def write(self, layer: int, batch: Batch, keys: mx.array, values: mx.array) -> Step:
@@ -89,6 +105,8 @@ class Store:
             self._begin(step)
         step.layers.add(layer)
         pools = self.pools.get(layer) or self._make_pools(layer, keys, values)
+        if keys.dtype != self._dtypes[layer]:
+            keys, values = (_widened(x, self._dtypes[layer]) for x in (keys, values))
         indices = self.indices(step)
         if indices.copies:
             pools = tuple(copy_blocks(pools, *indices.copies))
@@ -104,13 +122,15 @@ class Store:
     def indices(self, step: Step) -> Indices:
         if step.indices is None or step.indices.epoch != self.ledger.allocator.epoch:
             step.indices = pack(step.advance, step.layout, self.ledger)
-            self._leases.append((step.indices.packed, step.advance))
+            self._leases.add(step, step.indices.packed)
         return step.indices
 
     def blocks_in_use(self) -> int:
-        """A block stays taken until the last kernel that was given its number has finished."""
-        self._leases = [lease for lease in self._leases if not ext.is_unused(lease[0])]
+        self._leases.end_finished()
         return self.ledger.allocator.used
+
+    def is_this_threads(self) -> bool:
+        return self._writer.thread is threading.current_thread()
 
     def check(self, batch: Batch) -> None:
         """Raises if a step that the batch rests on has failed."""
@@ -133,19 +153,49 @@ class Store:
         Each write takes the pools from the one before. So a step that cannot be evaluated would
         fail every later one, whoever's it is, unless the pools go back to what they were.
         """
-        if self._is_lazy or not ext.has_pending_writes(self.pools.values()):
+        if self._is_lazy:
             return
-        step, outcome, thread = self._writer
-        if thread is not threading.current_thread() and thread.is_alive() and step():
+        if not self.is_this_threads():
+            self._wait_for_other_threads()
+        if ext.has_pending_writes(self.pools.values()):
+            try:
+                mx.async_eval(list(self.pools.values()))  # type: ignore[no-untyped-call]
+            except Exception as error:  # The caches of that step raise it.
+                self._give_up_step(f"{type(error).__name__}: {error}")
+                self._undo_growth()
+
+    def _wait_for_other_threads(self) -> None:
+        """Two threads that evaluate graphs with the same pools could wait for each other."""
+        deadline = time.monotonic() + _WAIT
+        while self._leases.busy_thread() and time.monotonic() < deadline:
+            threading.Condition(self.lock).wait(0.001)
+        # A step that raised leaves writes that its thread may never come back to.
+        is_abandoned = not self._writer.step() and ext.has_pending_writes(self.pools.values())
+        if is_abandoned:
+            self._give_up_step(f"{self._writer.thread.name} not evaluating it")
+        if thread := self._leases.busy_thread():
             raise RuntimeError(
                 f"[accelerate] One thread at a time can use a model's paged caches, but "
                 f"{thread.name} has a step that it has not evaluated."
             )
-        try:
-            mx.async_eval(list(self.pools.values()))  # type: ignore[no-untyped-call]
-        except Exception as error:  # The caches of that step raise it.
-            outcome.error = f"{type(error).__name__}: {error}"
-            self.pools = dict(self._settled)
+        if is_abandoned:
+            self._undo_growth()
+        if not ext.has_pending_writes(self.pools.values()):
+            mx.eval(self._arrays())  # Or this thread's stream might wait for the other's.
+
+    def _give_up_step(self, why: str) -> None:
+        self._writer.outcome.error = why
+        self.pools = dict(self._settled)
+
+    def _undo_growth(self) -> None:
+        """Copies that a step took along may be on a stream that this thread cannot use."""
+        self.pools = tree_map(ext.before_growth, self.pools)
+        self._settled = dict(self.pools)
+        self.capacity = min([self.capacity, *map(len, self._arrays())])
+
+    def _arrays(self) -> list[mx.array]:
+        leaves: Any = tree_flatten(list(self.pools.values()))
+        return [x for _, x in leaves]
 
     def _begin(self, step: Step) -> None:
         self._settle()
@@ -162,7 +212,7 @@ class Store:
 
     def _grow(self, capacity: int, tokens: int) -> None:
         """A prompt takes the copies along in its own graph, if memory is plentiful."""
-        held = tree_reduce(lambda total, x: total + x.nbytes, list(self.pools.values()), 0)
+        held = sum(x.nbytes for x in self._arrays())
         wanted = mx.get_active_memory() + held * capacity // max(self.capacity, 1)
         if tokens >= _PROMPT and wanted <= mx.get_memory_limit() // 2:
             mx.clear_cache()  # The pools before these.
@@ -214,4 +264,5 @@ class Store:
             return mx.zeros((*shape, size * bits // 32), mx.uint32), scales, biases
 
         self.sizes[layer] = keys.shape[3], values.shape[3]
+        self._dtypes[layer] = keys.dtype
         return pool(keys), pool(values)
