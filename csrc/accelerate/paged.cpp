@@ -108,6 +108,18 @@ bool has_pending_writes(nb::handle layers) {
   return false;
 }
 
+// Whether a write has been queued, by an evaluation that has not yet ended.
+bool has_running_writes(nb::handle layers) {
+  const PoolArguments read("accelerate");
+  for (nb::handle pools : layers) {
+    const mx::array& rows = *read.pool("k_pool", pools[0]).rows;
+    if (!is_pending(rows) && !rows.is_available()) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // The pool that a pending growth would copy, or else `pool` itself.
 mx::array before_growth(const mx::array& pool) {
   return is_pending(pool) && is_named(pool, "Concatenate") ? pool.inputs()[0] : pool;
@@ -125,6 +137,7 @@ void define_paged_cache(nb::module_& module) {
   module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("has_pending_writes", has_pending_writes);
+  module.def("has_running_writes", has_running_writes);
   module.def("before_growth", before_growth);
   module.def("is_same_array", is_same_array);
   module.def("is_unused", is_unused);

@@ -56,6 +56,11 @@ def test_right_kernels_pass_and_draw_no_random_number(backend, dtype, format):
     assert same_bits(mx.random.uniform(), expected)
 
 
+def test_patch_of_stock_rope_is_not_blamed_on_our_kernel(backend, monkeypatch):
+    monkeypatch.setattr(mx.fast, "rope", lambda x, *_, **__: x)
+    assert guard.find_faults(KERNELS, mx.float32, None) == {}
+
+
 @pytest.mark.parametrize("paged", [False, True])
 def test_wrong_attention_is_left_out_and_the_rest_is_kept(broken, paged):
     model = small()

@@ -132,7 +132,10 @@ def test_decoding_step_reads_projections_without_their_views(backend, name, stri
         mx.eval(model(tokens(3, 2), cache=cache))
         return model(tokens(3, 1), cache=cache)
 
-    expected, got = map(step, pair(name, {"paged": True}))
+    stock, paged = pair(name, {"paged": True})
+    with mx.stream(mx.cpu):  # On CUDA, stock MLX gets the broadcast wrong.
+        expected = step(stock)
+    got = step(paged)
     names = primitives(got)
     # Each layer reshapes the result of attention, and the step its tokens, slots and table.
     assert strided is not STRIDED["dense"] or names.count("Reshape") == LAYERS + 3

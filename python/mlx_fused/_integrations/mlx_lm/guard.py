@@ -54,10 +54,11 @@ def _rope(dtype: mx.Dtype, format: Format | None) -> Comparison:
         written = [_rows(pool, format)[1, 1:3] for pool in pools_after]
 
     def rotated(x: mx.array) -> mx.array:
-        heads = x.astype(mx.float32).swapaxes(0, 1)
-        return mx.fast.rope(heads, _SIZE, traditional=False, base=1e4, scale=1, offset=5).swapaxes(
-            0, 1
-        )
+        """Written out, since the user may have patched mx.fast.rope."""
+        angles = mx.array([5, 6])[:, None, None] * 1e4 ** (-mx.arange(0, _SIZE, 2) / _SIZE)
+        cos, sin = mx.cos(angles), mx.sin(angles)
+        first, second = mx.split(x.astype(mx.float32), 2, axis=-1)
+        return mx.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
     return [q_rot, *written], lambda: [rotated(q), rotated(k), v]
 

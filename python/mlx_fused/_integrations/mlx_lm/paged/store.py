@@ -167,21 +167,26 @@ class Store:
     def _wait_for_other_threads(self) -> None:
         """Two threads that evaluate graphs with the same pools could wait for each other."""
         deadline = time.monotonic() + _WAIT
-        while self._leases.busy_thread() and time.monotonic() < deadline:
+        while self._busy_thread() and time.monotonic() < deadline:
             threading.Condition(self.lock).wait(0.001)
         # A step that raised leaves writes that its thread may never come back to.
         is_abandoned = not self._writer.step() and ext.has_pending_writes(self.pools.values())
         if is_abandoned:
             self._give_up_step(f"{self._writer.thread.name} not evaluating it")
-        if thread := self._leases.busy_thread():
+        if thread := self._busy_thread():
             raise RuntimeError(
                 f"[accelerate] One thread at a time can use a model's paged caches, but "
                 f"{thread.name} has a step that it has not evaluated."
             )
         if is_abandoned:
             self._undo_growth()
-        if not ext.has_pending_writes(self.pools.values()):
-            mx.eval(self._arrays())  # Or this thread's stream might wait for the other's.
+
+    def _busy_thread(self) -> threading.Thread | None:
+        """This only looks: MLX's CUDA build crashes if it waits for another thread's evaluation."""
+        if thread := self._leases.busy_thread():
+            return thread
+        writer = self._writer.thread
+        return writer if writer.is_alive() and ext.has_running_writes(self.pools.values()) else None
 
     def _give_up_step(self, why: str) -> None:
         self._writer.outcome.error = why
