@@ -1,6 +1,5 @@
 """What the tests of the paged cache share."""
 
-
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
