@@ -1,8 +1,8 @@
 """mlx-lm's own commands, with every model that they load accelerated."""
 
-import _thread
 import argparse
 import importlib
+import os
 import re
 import sys
 import threading
@@ -70,7 +70,6 @@ class _Loader:
     def __init__(self) -> None:
         self.options: dict[str, Any] = {}
         self.model: str | None = None  # The one that the flags name.
-        self.refusal: ValueError | None = None
         self._pagers: dict[str, dict[str, Pager]] = {}
 
     def __call__(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +83,8 @@ class _Loader:
         except ValueError as error:
             # The server loads in a thread, and would go on listening without it.
             if path == self.model and threading.current_thread() is not threading.main_thread():
-                self.refusal = error
-                _thread.interrupt_main()
+                print(f"mlx-fused: {_as_flags(str(error))}", file=sys.stderr, flush=True)
+                os._exit(1)
             raise
         self._pagers[str(path)] = pagers_in(named)
         return loaded
@@ -110,13 +109,8 @@ def run(command: str, arguments: Sequence[str]) -> int:
         replace(sys, "argv", [f"mlx-fused {command}", *arguments])
         try:
             module.main()
-        except KeyboardInterrupt:
-            if not loader.refusal:
-                raise
         except ValueError as error:
             if not str(error).startswith("[accelerate] "):
                 raise
-            loader.refusal = error
-    if loader.refusal:
-        sys.exit(f"mlx-fused: {_as_flags(str(loader.refusal))}")
+            sys.exit(f"mlx-fused: {_as_flags(str(error))}")
     return 0
