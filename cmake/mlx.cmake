@@ -20,7 +20,7 @@ if(NOT EXISTS "${MLX_ROOT}/include/mlx/version.h" OR NOT EXISTS "${MLX_LIBRARY}"
   message(
     FATAL_ERROR
       "MLX's headers and library were not found for ${Python_EXECUTABLE}. They come with its back "
-      "end: install the packages under [build-system] in pyproject.toml, or let pip do so by "
+      "end: install what `python cmake/requirements.py --build` prints, or let pip do so by "
       "leaving out --no-build-isolation.")
 endif()
 
@@ -29,6 +29,20 @@ file(STRINGS "${MLX_ROOT}/include/mlx/version.h" MLX_VERSION
 list(TRANSFORM MLX_VERSION REPLACE ".* " "")
 list(JOIN MLX_VERSION "." MLX_VERSION)
 message(STATUS "MLX ${MLX_VERSION}: ${MLX_ROOT}")
+
+# A wheel requires the version that was asked for, so it has to be built against that one.
+if(SKBUILD)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/requirements.py"
+    OUTPUT_VARIABLE wanted
+    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT MLX_VERSION STREQUAL wanted)
+    message(
+      FATAL_ERROR
+        "This build is for MLX ${wanted}, but MLX ${MLX_VERSION} was found. Set "
+        "MLX_FUSED_MLX=${MLX_VERSION} to build for that one, or leave out --no-build-isolation.")
+  endif()
+endif()
 
 add_library(mlx_fused::mlx SHARED IMPORTED)
 set_target_properties(mlx_fused::mlx PROPERTIES IMPORTED_LOCATION "${MLX_LIBRARY}")

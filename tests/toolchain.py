@@ -85,3 +85,16 @@ def unpacked_wheels(name, *requirements, platform_tag=None):
         run(*pip, "--no-compile", *target, "--target", folder, *requirements)
 
     return cached_folder(name, fill)
+
+
+def downloaded(name, *arguments):
+    """Packages in a folder of their own, so that they do not change the environment."""
+
+    def fill(folder, final):
+        pip = [sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
+        run(*pip, "--target", folder, *arguments)
+
+    try:
+        return cached_folder(name, fill)
+    except RuntimeError as error:
+        missing(f"{name} could not be downloaded: {error}")

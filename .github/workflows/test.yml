@@ -21,7 +21,7 @@ jobs:
       # The emulator is also calibrated on two shaders whose source MLX's wheels lack.
       - name: Fetch the source of the MLX that is pinned
         run: |
-          version=$(sed -n 's/^  "mlx==\(.*\)",$/\1/p' pyproject.toml)
+          version=$(python cmake/requirements.py)
           git clone --depth 1 --branch "v$version" https://github.com/ml-explore/mlx "$RUNNER_TEMP/mlx"
           echo "MLX_SOURCE=$RUNNER_TEMP/mlx" >> "$GITHUB_ENV"
       - run: .ci/run

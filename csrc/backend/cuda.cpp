@@ -100,7 +100,7 @@ class CudaBackend : public Backend {
 
   void launch(const Launch& launch, mx::Stream stream) override {
     const CUfunction function = function_of(launch);
-    auto& encoder = mx::cu::get_command_encoder(stream);
+    auto&& encoder = mlx_fused::get_command_encoder(stream);
     std::array<void*, kMaxBindings> buffers = {};
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       if (const mx::array* x = launch.bindings[i].array) {

@@ -3,6 +3,7 @@
 
 #include "mlx/backend/cuda/device.h"
 #include "mlx/primitives.h"
+#include "mlx/version.h"
 
 namespace mlx_fused {
 
@@ -29,6 +30,8 @@ inline void allocate_device_memory(mx::array& out, mx::Stream stream) {
   }
 }
 
+#if MLX_VERSION_NUMERIC >= 32004
+
 // Orders the next kernel after the last writer of `x`, which MLX does for an output too. Declaring
 // a pool as an input as well would count its whole size towards the point at which MLX ends a
 // graph.
@@ -39,5 +42,41 @@ inline void declare(mx::cu::CommandEncoder& encoder, const mx::array& x, bool wr
     encoder.set_input_array(x);
   }
 }
+
+using mx::cu::get_command_encoder;
+
+#else
+
+// Before 0.32.4, MLX does not export the methods that add a kernel to its graph. So a launch waits
+// for all that MLX has encoded, and then goes straight to the stream, ahead of MLX's next graph.
+class DirectEncoder {
+ public:
+  explicit DirectEncoder(mx::Stream stream) : encoder_(mx::cu::get_command_encoder(stream)) {
+    mx::synchronize(stream);
+  }
+
+  void add_temporary(const mx::array& x) { encoder_.add_temporary(x); }
+
+  void add_kernel_node_raw(
+      CUfunction function, dim3 grid, dim3 block, dim3, uint32_t shared_bytes, void** parameters) {
+    const CUresult error = cuLaunchKernel(
+        function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+        encoder_.stream(), parameters, nullptr);
+    if (error != CUDA_SUCCESS) {
+      throw std::runtime_error(
+          "[mlx_fused] A CUDA kernel failed to launch, with error " + std::to_string(error) + ".");
+    }
+  }
+
+ private:
+  mx::cu::CommandEncoder& encoder_;
+};
+
+// The wait has made MLX let go of what it held for this launch, such as scratch memory.
+inline void declare(DirectEncoder& encoder, const mx::array& x, bool) { encoder.add_temporary(x); }
+
+inline DirectEncoder get_command_encoder(mx::Stream stream) { return DirectEncoder(stream); }
+
+#endif
 
 }  // namespace mlx_fused

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from array import array
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,11 +12,11 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
 from architectures import build
 from helpers import address, call_arguments, normal, primitives, same_bits
-from mlx_fused import accelerate, rope_pool_fused
+from mlx_fused import _build, accelerate, rope_pool_fused
 from mlx_fused._extension import ext
 from probe import launches, probing
 from small_models import LAYERS, assert_close, pair, small, tokens
-from toolchain import MLX_ROOT, ROOT
+from toolchain import MLX_ROOT, ROOT, require, run, unpacked_wheels
 
 # graph.h
 
@@ -70,6 +71,8 @@ def test_every_view_that_is_followed_is_tested():
 
 @pytest.mark.parametrize("name", VIEWS)
 def test_dependency_is_found_behind_a_view(device, name):
+    if name == "Copy" and not hasattr(mx.array, "__pos__"):
+        pytest.skip("this MLX has no unary plus, with which Python makes that primitive")
     shape, view = VIEWS[name]
     pool = view(mx.depends(mx.zeros(shape), [normal(4).sum()]))
     assert name in primitives(pool)
@@ -205,6 +208,23 @@ def test_cuda_outputs_are_device_memory_and_not_managed():
     ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
     assert ask(ctypes.byref(is_managed), attribute, ctypes.c_uint64(address(out))) == 0
     assert is_managed.value == 0
+
+
+def test_cuda_back_end_needs_only_what_mlx_exports():
+    if not _build.HAS_CUDA:
+        pytest.skip("the package was built without CUDA")
+    require("nm", how="apt-get install binutils")
+    wheel = f"mlx-cuda-13=={mx.__version__}"
+    has_cuda = mx.cuda.is_available()
+    mlx = MLX_ROOT if has_cuda else unpacked_wheels(wheel.replace("==", "-"), wheel) / "mlx"
+
+    def symbols(which, library):
+        lines = run("nm", "--dynamic", "--just-symbols", which, library).split()
+        return {name for name in lines if "3mlx4core" in name}
+
+    needed = symbols("--undefined-only", Path(_build.__file__).with_name("libmlx_fused_cuda.so"))
+    assert needed
+    assert not needed - symbols("--defined-only", mlx / "lib/libmlx.so")
 
 
 def test_cuda_headers_need_nothing_of_fmt_but_format():

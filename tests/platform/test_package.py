@@ -13,9 +13,11 @@ import mlx_fused
 import stubs
 from mlx_fused import _build, _ops
 from mlx_fused._extension import ext
+from mlx_fused._mlx_versions import NANOBIND_OF
 from mlx_fused._tools.bench import report, timing
 from mlx_fused._tools.cli import main
-from toolchain import ROOT, python, run
+from toolchain import python, run
+from versions import skip_old_mlx
 
 PACKAGE = Path(mlx_fused.__file__).parent
 
@@ -31,6 +33,14 @@ def test_another_mlx_is_refused_before_the_extension_loads():
     )
     assert f"built against MLX {_build.MLX_VERSION}, but MLX 0.31.0 is installed" in message
     assert re.search(rf"pip install 'mlx\S*=={_build.MLX_VERSION}'", message)
+    assert "can be built only against MLX 0.32.0, " in message
+
+
+def test_another_mlx_of_the_table_gets_the_command_that_builds_for_it_too():
+    other = next(version for version in NANOBIND_OF if version != _build.MLX_VERSION)
+    message = import_error(f"import mlx.core as mx; mx.__version__ = '{other}'")
+    assert f"MLX_FUSED_MLX={other} pip install --force-reinstall --no-deps" in message
+    assert re.search(rf"pip install 'mlx\S*=={_build.MLX_VERSION}'", message)
 
 
 def test_mlx_without_a_back_end_is_explained():
@@ -42,10 +52,9 @@ def test_mlx_without_a_back_end_is_explained():
 def test_another_nanobind_is_explained():
     stand_in = "types.SimpleNamespace(shares_mlx_types=False)"
     message = import_error(f"import types; sys.modules['mlx_fused._ext'] = {stand_in}")
-    pinned = re.search(r"nanobind==([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
     assert f"built with nanobind {_build.NANOBIND_VERSION}" in message
-    assert f"needs nanobind {pinned}" in message
-    assert "pip install --force-reinstall" in message
+    assert f"needs nanobind {NANOBIND_OF[mx.__version__]}" in message
+    assert f"MLX_FUSED_MLX={mx.__version__} pip install --force-reinstall" in message
 
 
 def test_extension_that_does_not_load_is_explained():
@@ -101,6 +110,7 @@ def test_package_is_typed_and_bundles_no_libmlx():
     assert not names & {"libmlx.so", "libmlx.dylib"}
 
 
+@skip_old_mlx("needs a nanobind that may spell a stub in another way")
 def test_stub_is_the_one_that_the_bindings_generate():
     def declarations(text):
         body = ast.parse(text).body
