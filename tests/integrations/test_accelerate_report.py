@@ -15,6 +15,7 @@ import architectures
 from helpers import primitives
 from mlx_fused import accelerate
 from small_models import assert_close, small, tokens
+from versions import skip_old_mlx_lm
 
 
 class Wrapper(nn.Module):
@@ -29,7 +30,8 @@ class Wrapper(nn.Module):
 
 
 class OwnCache(caches.KVCache):
-    pass
+    def update_and_fetch(self, keys, values):
+        return super().update_and_fetch(keys, 2 * values)
 
 
 def launches(model, cache=None):
@@ -142,6 +144,7 @@ def test_model_that_never_ran_the_init_of_a_module_is_fused():
     assert len(accelerate(model).fused) == launches(model) > 0
 
 
+@skip_old_mlx_lm("itself fails once a chunk is full")
 def test_llama4_is_fused_with_its_norm_after_rope(device):
     model = architectures.build("llama4", use_qk_norm=True)
     outcome = architectures.check(model)

@@ -15,7 +15,7 @@ from .snapshot import Snapshot
 __all__ = ["Report", "accelerate", "restore"]
 
 # caches.py repeats the bookkeeping of these releases.
-_MLX_LM_SERIES = "0.32."
+_MLX_LM_RELEASES = ("0.31.3", "0.32.")
 
 # A layer with this obstacle keeps its hooks, since its caller may yet bring mlx-lm's caches.
 _OTHER_CACHE = "it is given no cache of a known class"
@@ -48,8 +48,8 @@ def _judge(
     named: dict[str, Any], faults: dict[str, str], paged: bool, format: Format | None
 ) -> tuple[dict[str, hooks.Layer], dict[str, trial.Verdict]]:
     paths = [path for path, module in named.items() if hooks.is_attention(module)]
-    if not (version := _mlx_lm_version()).startswith(_MLX_LM_SERIES):
-        why = f"it needs mlx-lm {_MLX_LM_SERIES}x, and this is {version}"
+    if not (version := _mlx_lm_version()).startswith(_MLX_LM_RELEASES):
+        why = f"it needs mlx-lm {' or '.join(_MLX_LM_RELEASES)}x, and this is {version}"
         return {}, dict.fromkeys(paths, trial.Verdict(why, why, why))
     layers = {}
     for path in paths:

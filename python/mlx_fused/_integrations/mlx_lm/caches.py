@@ -1,22 +1,27 @@
-"""A fused update_and_fetch for each of mlx-lm's caches.
+"""A fused update_and_fetch for each of mlx-lm's caches, and for those that behave as they do.
 
 Each does that class's own bookkeeping around ext.update_cache, which returns None when the stock
 update has to run instead. They are on the path of every layer of every step, so they stay flat.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from functools import cache as memoized
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..._extension import ext
 from ..._patches import Original, function_of, is_method_of
+from . import lookalikes
 from .paged.cache import PagedKVCache
 
 # A row that tells ext.update_cache not to fuse.
 _REBUILD = -1
+
+# How a batch moves its offsets on: with + in mlx-lm 0.32, and with += before.
+_Add = Callable[[mx.array, int], mx.array]
 
 
 def _stock(cache: Any, keys: mx.array, values: mx.array) -> Any:
@@ -44,9 +49,10 @@ def _quantized(cache: Any, keys: mx.array, values: mx.array) -> Any:
     return _append(cache, keys, values, index) or _stock(cache, keys, values)
 
 
-def _batch(cache: Any, keys: mx.array, values: mx.array) -> Any:
-    if fetched := _append(cache, keys, values, cache._idx):
-        cache._idx += keys.shape[2]
+def _batch(add: _Add, cache: Any, keys: mx.array, values: mx.array) -> Any:
+    index, length = cache._idx, keys.shape[2]
+    if fetched := ext.update_cache(cache, keys, values, index, index + length, True):
+        cache.offset, cache._idx = add(cache.offset, length), index + length
     return fetched or _stock(cache, keys, values)
 
 
@@ -67,7 +73,7 @@ def _rotating(cache: Any, keys: mx.array, values: mx.array) -> Any:
     return fetched or _stock(cache, keys, values)
 
 
-def _batch_rotating(cache: Any, keys: mx.array, values: mx.array) -> Any:
+def _batch_rotating(add: _Add, cache: Any, keys: mx.array, values: mx.array) -> Any:
     seen, index = cache._offset, _REBUILD
     if cache._lengths is None and _takes_one_token(cache, keys, seen):
         index = cache._idx % cache.max_size
@@ -76,34 +82,84 @@ def _batch_rotating(cache: Any, keys: mx.array, values: mx.array) -> Any:
     if not fetched:
         return _stock(cache, keys, values)
     cache.rotated, cache._offset, cache._idx = rotated, seen + 1, index + 1
-    cache.offset = cache.offset + 1
+    cache.offset = add(cache.offset, 1)
     if rotated:
         cache.left_padding -= 1
     # Otherwise nothing might evaluate these two, and their graphs would grow.
     return mx.depends(fetched[0], [cache.left_padding, cache.offset]), fetched[1]
 
 
-@memoized
-def classes() -> list[tuple[type, Callable[..., Any] | bool | None, list[Original]]]:
-    """Each class, its fused update, and the functions that this stands in for.
+_UPDATES: dict[str, Callable[..., Any]] = {
+    "KVCache": _plain,
+    "ChunkedKVCache": _chunked,
+    "QuantizedKVCache": _quantized,
+    "BatchKVCache": _batch,
+    "RotatingKVCache": _rotating,
+    "BatchRotatingKVCache": _batch_rotating,
+}
 
-    A cache has to be of exactly that class, since a subclass may update itself in any way.
-    """
+
+class Known(NamedTuple):
+    """A cache has to be of exactly this class, since a subclass may update itself in any way."""
+
+    cls: type
+    update: Callable[..., Any] | bool | None  # True if its own is fused, and None for a container.
+    originals: tuple[Original, ...] = ()  # The functions that the update stands in for.
+    kind: str = ""  # The name of the class of mlx-lm's that it behaves as.
+
+
+def _known(cls: type, model: type, originals: Iterable[Original], in_place: bool) -> Known:
+    update = _UPDATES[model.__name__]
+    if update in (_batch, _batch_rotating):
+        update = partial(update, operator.iadd if in_place else operator.add)
+    if update is _quantized:
+        originals = *originals, function_of(mx, "quantize")
+    return Known(cls, update, tuple(originals), model.__name__)
+
+
+@memoized
+def _of_mlx_lm() -> tuple[Known, ...]:
+    import mlx_lm
     from mlx_lm.models import cache
 
-    def methods(cls: type, *more: str) -> list[Original]:
-        names = ("update_and_fetch", "keys_and_values", *more)
-        return [(None, name, partial(is_method_of, cls, name)) for name in names]
+    is_old = mlx_lm.__version__.startswith("0.31.")
 
-    rotating, batch_rotating = cache.RotatingKVCache, cache.BatchRotatingKVCache
-    quantize = function_of(mx, "quantize")
-    return [
-        (cache.KVCache, _plain, methods(cache.KVCache)),
-        (cache.ChunkedKVCache, _chunked, methods(cache.ChunkedKVCache)),
-        (cache.QuantizedKVCache, _quantized, [*methods(cache.QuantizedKVCache), quantize]),
-        (cache.BatchKVCache, _batch, methods(cache.BatchKVCache)),
-        (rotating, _rotating, methods(rotating, "_update_in_place")),
-        (batch_rotating, _batch_rotating, methods(batch_rotating, "_update_in_place")),
-        (PagedKVCache, True, []),  # Its own update is fused.
-        (cache.CacheList, None, []),  # A container of caches.
-    ]
+    def known(cls: type) -> Known:
+        names = ["update_and_fetch"]
+        names += [] if is_old else ["keys_and_values"]
+        names += ["_update_in_place"] if "Rotating" in cls.__name__ else []
+        methods = [(None, name, partial(is_method_of, cls, name)) for name in names]
+        return _known(cls, cls, methods, in_place=is_old)
+
+    own = [known(getattr(cache, name)) for name in _UPDATES]
+    return *own, Known(PagedKVCache, True), Known(cache.CacheList, None)
+
+
+_LOOKALIKES: dict[type, Known] = {}
+
+
+def _is_unpatched(known: Known) -> bool:
+    return all(check(getattr(owner or known.cls, name)) for owner, name, check in known.originals)
+
+
+def learn(classes: Iterable[type]) -> None:
+    """Finds the caches of these classes' packages that behave as one of mlx-lm's."""
+    models = [known.cls for known in _of_mlx_lm() if known.kind and _is_unpatched(known)]
+    for cls in lookalikes.candidates(classes):
+        if cls in _LOOKALIKES and _is_unpatched(_LOOKALIKES[cls]):
+            continue
+        if not any("update_and_fetch" in vars(one) for one in cls.__mro__):
+            if lookalikes.is_list_of_caches(cls):
+                _LOOKALIKES[cls] = Known(cls, None)
+        elif model := next((one for one in models if lookalikes.behaves_as(cls, one)), None):
+            functions = lookalikes.functions_of(cls).items()
+            originals = [(*place, partial(operator.is_, one)) for place, one in functions]
+            _LOOKALIKES[cls] = _known(cls, model, originals, lookalikes.adds_in_place(cls, model))
+
+
+def classes() -> tuple[Known, ...]:
+    return *_of_mlx_lm(), *_LOOKALIKES.values()
+
+
+def kind_of(cache: object) -> str:
+    return next((known.kind for known in classes() if known.cls is type(cache)), "")

@@ -109,7 +109,7 @@ def _read_again(role: str, module: Any) -> bool:
     return True
 
 
-def _attention_call(stock: type) -> object:
+def _attention_call(stock: type, known: tuple[caches.Known, ...]) -> object:
     from mlx_lm.models import base
 
     def make_mask(*arguments: Any) -> Any:
@@ -120,26 +120,32 @@ def _attention_call(stock: type) -> object:
     name = "quantized_scaled_dot_product_attention"
     quantized = base, name, partial(is_function_of, base, name)
     plain = function_of(mx.fast, "scaled_dot_product_attention")
-    return ext.attention_call(stock, caches.classes(), plain, quantized, make_mask)
+    return ext.attention_call(stock, known, plain, quantized, make_mask)
 
 
-def _hooked_call(stock: type, role: str) -> object:
+def _hooked_call(stock: type, role: str, known: tuple[caches.Known, ...]) -> object:
     if role == "attention":
-        return _attention_call(stock)
+        return _attention_call(stock, known)
     make, op = (ext.rope_call, "rope") if role == "rope" else (ext.norm_call, "rms_norm")
     call = (stock, "__call__", partial(is_method_of, caller_of(stock), "__call__"))
     return make(stock, [call, function_of(mx.fast, op)], partial(_read_again, role))
 
 
 def _blank(stock: type, role: str) -> Any:
+    if role == "attention":
+        caches.learn([stock])
     return dict.__new__(_subclass(stock, role))
 
 
 _blank.__module__ = "mlx_fused._accelerate.hooks"  # The name that pickles have for it.
 
 
+def _subclass(stock: type, role: str) -> Any:
+    return _subclass_knowing(stock, role, caches.classes() if role == "attention" else ())
+
+
 @cache
-def _subclass(stock: Any, role: str) -> Any:
+def _subclass_knowing(stock: Any, role: str, known: tuple[caches.Known, ...]) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         """Pickle finds classes by name, which would give the stock one."""
         make, arguments, *rest = stock.__reduce_ex__(self, max(protocol, 2))
@@ -149,7 +155,9 @@ def _subclass(stock: Any, role: str) -> Any:
             rest[0] = {name: value for name, value in rest[0].items() if name != _SETTINGS}
         return make, tuple(stock if one is type(self) else one for one in arguments), *rest
 
-    own = {"make_cache": MAKE_CACHE} if role == "model" else {"__call__": _hooked_call(stock, role)}
+    own: dict[str, object] = {"make_cache": MAKE_CACHE}
+    if role != "model":
+        own = {"__call__": _hooked_call(stock, role, known)}
     return transparent_subclass(stock, own | {"__reduce_ex__": __reduce_ex__})
 
 

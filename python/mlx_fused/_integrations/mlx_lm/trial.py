@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
+from . import caches
 from .hooks import NOT_RUN, Layer
 from .paged.cache import PagedKVCache
 from .paged.model import Pager, why_not_paged
@@ -54,12 +56,10 @@ class _Notes:
         return reasons[0] if reasons else "it has no cache of its own"
 
     def why_stock_attention(self) -> str | None:
-        from mlx_lm.models.cache import ChunkedKVCache, RotatingKVCache
-
         # These two are never quantized, and have no padded batch whose mask we know.
-        kinds = {type(cache) for cache in self.caches} & {ChunkedKVCache, RotatingKVCache}
+        kinds = set(map(caches.kind_of, self.caches)) & {"ChunkedKVCache", "RotatingKVCache"}
         if kinds and not self.attention and mx.default_device() == mx.Device(mx.gpu):
-            return f"on a GPU, a {kinds.pop().__name__} is left to stock attention"
+            return f"on a GPU, a {kinds.pop()} is left to stock attention"
         return self.attention
 
 
@@ -90,6 +90,8 @@ def _run(
         for module in named.values():
             vars(module)["_training"] = False  # Dropout would draw from the random state.
         cache = snapshot.protect(make_cache(named[maker]))  # It may be one that is in use.
+        made: Any = tree_flatten(cache)
+        caches.learn(map(type, [*named.values(), *(one for _, one in made)]))
         cache = pager.page(cache) if pager else cache
         for _ in range(_STEPS):
             statuses = {p: layer.hook() for p, layer in layers.items()}

@@ -229,7 +229,7 @@ class Rotary:
 
     @classmethod
     def from_module(cls, module: object) -> "Rotary":
-        """The rotation of an ``mlx.nn.RoPE``, or of one of mlx-lm's RoPE classes."""
+        """The rotation of an ``mlx.nn.RoPE``, of one of mlx-lm's RoPE classes, or of a copy."""
         return cls(**arguments_from_module(module))
 
     def __call__(self, x: mx.array, positions: mx.array, *, stream: Stream = None) -> mx.array:

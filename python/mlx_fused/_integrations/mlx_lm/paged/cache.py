@@ -161,6 +161,11 @@ class PagedKVCache:
             return pools, self._dependencies, _UNSAVED
 
     @property
+    def meta_state(self) -> NoReturn:
+        """mlx-lm 0.31 asks for this before it saves a state, which it does not check."""
+        raise AttributeError(f"[accelerate] Model state is not serializable: {_UNSAVED}")
+
+    @property
     def nbytes(self) -> int:
         """Of the blocks that it holds. Each holder of a shared block counts it."""
         pools: Any = tree_flatten(self._store.pools.get(self._layer, ()))

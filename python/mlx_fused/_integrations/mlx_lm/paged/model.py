@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ...._patches import is_method_of, stock_of
+from ...._patches import is_from_mlx, is_method_of, stock_of
 from .cache import PagedKVCache
 from .store import Format, Store
 
@@ -39,7 +39,8 @@ def why_not_paged(cache: Any) -> str | None:
 
     cls = type(cache)
     if cls not in (KVCache, RotatingKVCache):
-        return f"its cache is a {cls.__name__}"
+        package = "" if is_from_mlx(cls) else f" of {cls.__module__.partition('.')[0]}"
+        return f"its cache is a {cls.__name__}{package}"
     if not is_method_of(cls, "update_and_fetch", getattr(cache.update_and_fetch, "__func__", None)):
         return "the update of its cache is patched"
     if getattr(cache, "keep", 0):

@@ -219,7 +219,8 @@ class Store:
         """A prompt takes the copies along in its own graph, if memory is plentiful."""
         held = sum(x.nbytes for x in self._arrays())
         wanted = mx.get_active_memory() + held * capacity // max(self.capacity, 1)
-        if tokens >= _PROMPT and wanted <= mx.get_memory_limit() // 2:
+        limit = getattr(mx, "get_memory_limit", lambda: 0)()  # Older releases do not tell it.
+        if tokens >= _PROMPT and wanted <= limit // 2:
             mx.clear_cache()  # The pools before these.
             self.pools = tree_map(partial(_resized, self.capacity, capacity), self.pools)
             self.capacity = capacity
