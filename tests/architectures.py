@@ -11,6 +11,7 @@ import pkgutil
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from importlib.util import find_spec
 from unittest import mock
 
 import mlx.core as mx
@@ -26,12 +27,12 @@ from checkpoints import LAYERS as LAYERS
 from helpers import distance, primitives
 from mlx_fused._tools.bench.models import can_batch
 from toolchain import ROOT
+from versions import OLD_MLX_LM
 
 TOLERANCE = 1e-4
 # Its scores are not scaled. Noise in the last bit of stock attention moves its logits by 3e-4.
 TOLERANCES = {"gemma3n": 1e-3}
 NOT_TRIED = {"muse_spark": "mlx-lm rotates it in a kernel that only Metal can run"}
-TRIED = [name for name in CHECKPOINTS if name not in NOT_TRIED]
 
 # Stock mlx-lm raises on a batch of different lengths: it takes the offset for an int, or gives the
 # mask too few axes.
@@ -40,6 +41,16 @@ NO_BATCH = ("gemma2", "gpt_bigcode", "internlm2", "internlm3", "phi3small")
 NO_PADDING = ("baichuan_m1", "jamba")
 # The layers that make a mask of their own once a sequence is long, which it is here.
 SPARSE = {"minimax_m3_vl": 1}
+
+if OLD_MLX_LM:
+    NO_BATCH += ("afm7", "gemma3n")
+    NO_PADDING += ("falcon_h1",)
+    for name in CHECKPOINTS:
+        if not find_spec(f"mlx_lm.models.{architecture(name)}"):
+            NOT_TRIED[name] = "this mlx-lm does not have it"
+        elif architecture(name) in ("llama4", "phi3small"):
+            NOT_TRIED[name] = "this mlx-lm itself fails on it, at this size"
+TRIED = [name for name in CHECKPOINTS if name not in NOT_TRIED]
 
 DOCS = ROOT / "docs/models.md"
 MARKER = "<!-- tests/architectures.py writes the rest. -->\n"

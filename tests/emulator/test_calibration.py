@@ -13,8 +13,12 @@ from mlx_fused._tools.families.rope.oracle import RotarySpec, rotate
 from mlx_fused._tools.verify import oracle
 from mlx_fused._tools.verify.arrays import DTYPES, check_close, decode, encode
 from toolchain import MLX_ROOT
+from versions import skip_old_mlx
 
-pytestmark = pytest.mark.xdist_group("emulator-calibration")
+pytestmark = [
+    pytest.mark.xdist_group("emulator-calibration"),
+    skip_old_mlx("is not the one whose shaders calibrate the emulator"),
+]
 
 KERNELS = "mlx/backend/metal/kernels"
 SIZE = 64  # Of a head.

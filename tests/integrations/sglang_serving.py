@@ -20,6 +20,7 @@ from mlx.utils import tree_map_with_path
 
 import mlx_fused
 from helpers import primitives
+from versions import OLD_MLX_LM
 
 SWITCH = "SGLANG_MLX_USE_CUSTOM_ROPE"
 BACK_END = "sglang.srt.hardware_backend.mlx"
@@ -55,6 +56,8 @@ MODELS = {
     },
     "radix cache off": {},
 }
+if OLD_MLX_LM:
+    del MODELS["dynamic NTK"]
 
 
 def import_runner():

@@ -19,6 +19,7 @@ from architectures import decode
 from helpers import address, distance, primitives, same_bits
 from mlx_fused import Rotary, accelerate, restore
 from small_models import LAYERS, assert_close, pair, small, tokens
+from versions import skip_old_mlx_lm
 
 CACHES = {
     "plain": (1, caches.KVCache),
@@ -44,7 +45,12 @@ def new_cache(kind):
     [
         ("gpt2", {}, "it has no RoPE module"),
         ("hunyuan_v1_dense", {}, "its keys change between RoPE and the cache"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "no Rotary describes"),
+        pytest.param(
+            "llama",
+            {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+            "no Rotary describes",
+            marks=skip_old_mlx_lm("has no dynamic NTK for Llama"),
+        ),
     ],
 )
 def test_layer_that_cannot_be_fused_keeps_its_logits_and_the_report_says_why(name, changes, reason):

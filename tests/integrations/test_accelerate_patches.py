@@ -17,6 +17,7 @@ from architectures import decode
 from helpers import primitives
 from mlx_fused import Rotary, accelerate, restore
 from small_models import assert_close, small, tokens
+from versions import OLD_MLX_LM
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
 
@@ -55,6 +56,9 @@ PATCHES = {
     "RMSNorm.__call__": (nn.RMSNorm, "__call__", caches.KVCache, 2),
     "mx.fast.rms_norm": (mx.fast, "rms_norm", caches.KVCache, 2),
 }
+METHODS = ["update_and_fetch", "keys_and_values"]
+if OLD_MLX_LM:
+    del PATCHES["KVCache.keys_and_values"], METHODS[1]
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -100,7 +104,7 @@ def test_report_names_the_patch_that_keeps_a_layer_stock(monkeypatch, name, reas
     assert list(accelerate(small()).skipped.values()) == [reason] * 2
 
 
-@pytest.mark.parametrize("method", ["update_and_fetch", "keys_and_values"])
+@pytest.mark.parametrize("method", METHODS)
 def test_patch_on_one_cache_runs_and_stays(method):
     made = []
 

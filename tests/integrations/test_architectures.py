@@ -9,6 +9,7 @@ import architectures
 from architectures import DOCS, MARKER, NOT_TRIED, TOLERANCE, TRIED
 from checkpoints import CHECKPOINTS, architecture
 from helpers import distance
+from versions import skip_old_mlx_lm
 
 # The table needs every outcome, so one worker computes them all, once.
 pytestmark = pytest.mark.xdist_group("architectures")
@@ -20,6 +21,7 @@ def outcome(name):
         return architectures.check_architecture(name)
 
 
+@skip_old_mlx_lm("has other architectures")
 def test_every_architecture_has_a_checkpoint():
     assert {architecture(name) for name in CHECKPOINTS} == set(architectures.names())
 
@@ -33,9 +35,12 @@ def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
         assert got.is_borne_out()
 
 
-@pytest.mark.parametrize("name", architectures.NO_BATCH)
+@pytest.mark.parametrize("name", [name for name in architectures.NO_BATCH if name in TRIED])
 def test_a_model_is_spared_the_batch_only_if_stock_mlx_lm_raises_on_it(name):
-    with pytest.raises(ValueError, match=r"broadcast_shapes|Only length-1"), mx.stream(mx.cpu):
+    with (
+        pytest.raises(ValueError, match=r"broadcast_shapes|Only length-1|to unpack"),
+        mx.stream(mx.cpu),
+    ):
         architectures.serve(architectures.build(name))
 
 
@@ -62,6 +67,7 @@ def test_a_step_rotated_one_position_late_would_exceed_the_tolerance(name, monke
         assert distance(got, expected) > 10 * TOLERANCE * mx.abs(expected).max().item()
 
 
+@skip_old_mlx_lm("is not the one that the table describes")
 def test_table_in_the_docs_is_current():
     expected = architectures.table({name: outcome(name) for name in TRIED})
     written = DOCS.read_text("utf-8").partition(MARKER)[2]

@@ -14,6 +14,7 @@ from mlx_fused._integrations.mlx_lm.paged.store import Store
 from mlx_fused._tools.cli import main
 from small_models import small
 from toolchain import run
+from versions import skip_old_mlx_lm
 
 PAGED = "2 of 2 attention layers fused, 2 paged, 2 with our attention"
 
@@ -82,7 +83,11 @@ def test_kv_bits_quantize_the_pools(folder, monkeypatch, command):
         ("chat --paged --max-kv-size 64", "--max-kv-size cannot be used with --paged"),
         ("generate --paged --prompt-cache-file x", "--prompt-cache-file cannot be used with"),
         ("generate --paged --quantized-kv-start 5000", "--quantized-kv-start cannot be used with"),
-        ("server --paged --quantized-kv-start 9", "--quantized-kv-start cannot be used with"),
+        pytest.param(
+            "server --paged --quantized-kv-start 9",
+            "--quantized-kv-start cannot be used with",
+            marks=skip_old_mlx_lm("has no such flag"),
+        ),
         ("server --paged --kv-bits 6", "--kv-bits must be None, 4 or 8, but got 6"),
         ("generate --paged --kv-group-size 32", "--kv-group-size needs --kv-bits"),
         ("chat --kv-bits 8", "--kv-bits and --kv-group-size need --paged"),

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from toolchain import cached_folder, missing, python, run
+from toolchain import downloaded, python
+from versions import skip_old_mlx_lm
 
 pytestmark = [
     pytest.mark.xdist_group("sglang"),
@@ -25,17 +26,6 @@ DEPENDENCIES = "torch==2.13.0 apache-tvm-ffi==0.1.11 loguru meteorjson msgspec p
 IF_ABSENT = {"PIL": "pillow", "pydantic": "pydantic"}
 # These would bring a second transformers or NumPy.
 WITHOUT_DEPENDENCIES = "compressed-tensors==0.18.0 gguf"
-
-
-def downloaded(name, *arguments):
-    def fill(folder, final):
-        pip = [sys.executable, "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
-        run(*pip, "--target", folder, *arguments)
-
-    try:
-        return cached_folder(name, fill)
-    except RuntimeError as error:
-        missing(f"{name} could not be downloaded: {error}")
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +110,7 @@ def test_runner_that_did_not_get_the_kernel_serves_as_before(runs, order):
     [
         ("layer without RoPE", 2),
         ("layer with another base", 2),
-        ("dynamic NTK", 0),
+        pytest.param("dynamic NTK", 0, marks=skip_old_mlx_lm("has no dynamic NTK for Llama")),
         ("linear scaling", 0),
         ("pool of another dtype", 0),
         ("sliding window", 0),

@@ -71,7 +71,7 @@ def test_transforms_refuse_what_they_would_get_wrong():
     pool = numbered()
     with pytest.raises(ValueError, match=r"pools\[0\] was captured"):
         mx.compile(lambda sources: copy_blocks([pool], sources, THIRD))(FIRST)
-    with pytest.raises(ValueError, match="does not support grad"):
+    with pytest.raises(ValueError, match=r"(does not support|supports neither) grad"):
         mx.grad(lambda x: copy_blocks([x], FIRST, THIRD)[0].sum())(pool)
-    with pytest.raises(ValueError, match="does not support vmap"):
+    with pytest.raises(ValueError, match=r"(does not support|neither grad nor) vmap"):
         mx.vmap(lambda x: copy_blocks([x], FIRST, THIRD)[0])(pool[None])

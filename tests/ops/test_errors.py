@@ -8,6 +8,7 @@ import pytest
 
 from helpers import call_arguments, huge, normal, refused
 from mlx_fused import Rotary, append_kv, locate_tokens, moe, rope, rope_pool_fused
+from versions import skip_old_mlx
 
 zeros = mx.zeros
 POOL = zeros((16, 2, 64))
@@ -223,7 +224,12 @@ def test_locate_tokens_explains(changes, kind, message):
         ({"scale": math.inf}, ValueError, "scale must be finite"),
         ({"scale": "1"}, TypeError, "scale must be a number, but got str"),
         ({"scale": mx.ones(2)}, TypeError, "scale must be a number, but got .*array"),
-        ({"dims": mx.array(8.0)}, TypeError, "dims must be an int"),
+        pytest.param(
+            {"dims": mx.array(8.0)},
+            TypeError,
+            "dims must be an int",
+            marks=skip_old_mlx("may take this in mx.fast.rope, and then rope does too"),
+        ),
         ({"offset": np.array(1.5)}, ValueError, "offset must be an integer"),
         ({"offset": 1.5}, TypeError, "offset must be an int or an mx.array, but got float"),
         ({"offset": mx.array(1.5)}, ValueError, "offset must be an integer"),

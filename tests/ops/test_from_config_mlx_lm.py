@@ -4,13 +4,15 @@ import warnings
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models import deepseek_v41
 
 from architectures import TRIED, config, names
 from checkpoints import CHECKPOINTS, architecture
 from helpers import distance, normal
 from mlx_fused import Rotary
 from references.mlx_lm_layers import layers_of, lazy_model
+from versions import skip_old_mlx_lm
+
+pytestmark = skip_old_mlx_lm("reads some of these configs in other ways, or not at all")
 
 # mlx-lm's angles are float32, and are off by up to 1e-3 at the last of these.
 OFFSETS, TOLERANCE = (1, 200, 3000), 5e-3
@@ -63,6 +65,7 @@ def error(rotary, rotate, size):
 
 def on_the_whole_head(rope, size, settings):
     """DeepSeek-V4.1 gives its RoPE module only the end of each head."""
+    from mlx_lm.models import deepseek_v41
 
     def rotate(x, offset):
         x = deepseek_v41._apply_rope(x.swapaxes(1, 2), rope, rope_dim=size, offset=offset)

@@ -15,12 +15,11 @@ from helpers import distance, normal
 from mlx_fused import Rotary
 from references.compare import assert_same_rotation
 from references.record import LLAMA_3, PHI
+from versions import OLD_MLX_LM
 
 MODULES = {
     "nn.RoPE": nn.RoPE(64, base=5e5),
     "nn.RoPE, traditional and scaled": nn.RoPE(32, traditional=True, scale=0.25),
-    "nn.RoPE with freqs": nn.RoPE(8, freqs=mx.array([1, 5, 9, 99])),
-    "nn.RoPE, partly still": nn.RoPE(64, partial_rotary_factor=0.25),
     "Llama3RoPE": rope_utils.Llama3RoPE(64, traditional=True, base=5e5, scaling_config=LLAMA_3),
     "YarnRoPE": rope_utils.YarnRoPE(48, scaling_factor=32.0),
     "SuScaledRoPE": rope_utils.SuScaledRoPE(48, long_factor=PHI["long_factor"][:24]),
@@ -29,6 +28,9 @@ MODULES = {
     "Hunyuan": hunyuan.DynamicNTKAlphaRoPE(64, scaling_alpha=1000),
     "Hunyuan, dense": hunyuan_v1_dense.DynamicNTKAlphaRoPE(64, scaling_alpha=50),
 }
+if hasattr(nn.RoPE(2), "_freqs"):  # Older releases of MLX have neither option.
+    MODULES["nn.RoPE with freqs"] = nn.RoPE(8, freqs=mx.array([1, 5, 9, 99]))
+    MODULES["nn.RoPE, partly still"] = nn.RoPE(64, partial_rotary_factor=0.25)
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -41,8 +43,8 @@ def test_from_module_agrees_with_the_module(backend, name):
 @pytest.mark.parametrize(
     "module",
     [
-        rope_utils.DynamicNTKScalingRoPE(64, 2048, False, 1e4, 2.0),
         internlm3.DynamicNTKScalingRoPE(64),
+        *([] if OLD_MLX_LM else [rope_utils.DynamicNTKScalingRoPE(64, 2048, False, 1e4, 2.0)]),
     ],
 )
 def test_from_module_refuses_dynamic_ntk(module):

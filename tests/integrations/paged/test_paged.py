@@ -9,11 +9,12 @@ from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models import cache as caches
 from mlx_lm.models.cache import make_prompt_cache
 
-from architectures import build, decode, serve
+from architectures import NO_BATCH, NO_PADDING, build, decode, serve
 from helpers import distance, primitives, same_bits
 from mlx_fused import accelerate, restore
 from paged_caches import PAGED, WINDOWED, agree, blocks_in_use, go_on, merged, prompted
 from small_models import LAYERS, assert_close, pair, small, tokens
+from versions import OLD_MLX_LM
 
 
 def test_step_is_two_launches_a_layer_on_index_arrays_that_the_layers_share(backend, models):
@@ -58,7 +59,7 @@ def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(device, windowed, 
 def test_prompt_takes_the_growth_of_pools_along_only_if_memory_is_plentiful(
     device, models, monkeypatch, plentiful
 ):
-    monkeypatch.setattr(mx, "get_memory_limit", lambda: 2**60 if plentiful else 0)
+    monkeypatch.setattr(mx, "get_memory_limit", lambda: 2**60 if plentiful else 0, raising=False)
     copies = []
 
     def play(model):
@@ -79,6 +80,8 @@ def test_layer_with_its_own_softmax_is_right_in_a_batch_through_the_gather(backe
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma3n", "gemma4", "falcon_h1", "openelm"])
 def test_sinks_shared_keys_state_spaces_and_uneven_layers(device, name):
+    if name in (*NO_BATCH, *NO_PADDING):
+        pytest.skip("this mlx-lm has no right batch of it to compare with")
     models = build(name), build(name)
     assert accelerate(models[1], paged=True).paged
     agree(models, serve)
@@ -212,9 +215,11 @@ def test_dense_cache_saves_loads_and_goes_on_in_stock_mlx_lm(device, windowed, t
     stock, model = windowed
     cache = prompted(model, length) if length else make_prompt_cache(model)
     path = str(tmp_path / "cache.safetensors")
-    with pytest.raises((TypeError, ValueError), match="to_dense"):
+    with pytest.raises((AttributeError, TypeError, ValueError), match="to_dense"):
         caches.save_prompt_cache(path, cache)
     assert not list(tmp_path.iterdir())
+    if OLD_MLX_LM and not length:
+        pytest.skip("this mlx-lm cannot save an empty cache of its own")
     caches.save_prompt_cache(path, [layer.to_dense() for layer in cache])
     loaded = caches.load_prompt_cache(path), pickle.loads(pickle.dumps(cache))
     expected = go_on(model, cache, 0)

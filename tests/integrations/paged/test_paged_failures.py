@@ -14,6 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_fused._integrations.mlx_lm.paged import blocks, sequences
 from paged_caches import agree, blocks_in_use, go_on, prompted
 from small_models import assert_close, tokens
+from versions import skip_old_mlx_lm
 
 
 def test_long_prompt_of_a_dropped_cache_is_right_though_others_want_its_blocks(device, models):
@@ -85,6 +86,7 @@ def test_threads_take_turns_with_a_model(device, models):
     assert_close(pending, go_on(models[0], prompted(models[0], 3), 0, 1))
 
 
+@skip_old_mlx_lm("generates only on the stream of the thread that imported it")
 def test_threads_that_generate_at_once_take_turns_or_are_refused(device, models):
     def ask(model, seed):
         with mx.stream(mx.gpu if device == "gpu" else mx.cpu):
