@@ -122,14 +122,14 @@ def _of_mlx_lm() -> tuple[Known, ...]:
     import mlx_lm
     from mlx_lm.models import cache
 
-    is_old = mlx_lm.__version__.startswith("0.31.")
+    in_place = mlx_lm.__version__.startswith("0.31.")
 
     def known(cls: type) -> Known:
         names = ["update_and_fetch"]
-        names += [] if is_old else ["keys_and_values"]
+        names += ["keys_and_values"] if hasattr(cls, "keys_and_values") else []
         names += ["_update_in_place"] if "Rotating" in cls.__name__ else []
         methods = [(None, name, partial(is_method_of, cls, name)) for name in names]
-        return _known(cls, cls, methods, in_place=is_old)
+        return _known(cls, cls, methods, in_place)
 
     own = [known(getattr(cache, name)) for name in _UPDATES]
     return *own, Known(PagedKVCache, True), Known(cache.CacheList, None)
