@@ -78,7 +78,8 @@ def accelerate(
     """Speed up what an mlx-lm model does between its QKV projections and its output projections.
 
     A layer then rotates Q and K and updates its cache in one launch, and uses ``paged_attention``
-    where that is faster than stock attention.
+    where that is faster than stock attention. The language models of mlx-vlm and mlx-audio work
+    too, but are not paged.
 
     The model is changed in place, and its parameters are not. Any single call that cannot be
     fused runs as before, and so does any code that you patch. Calling this twice is harmless. If
