@@ -30,8 +30,9 @@ from toolchain import ROOT
 from versions import OLD_MLX_LM
 
 TOLERANCE = 1e-4
-# Its scores are not scaled. Noise in the last bit of stock attention moves its logits by 3e-4.
-TOLERANCES = {"gemma3n": 1e-3}
+# Their scores are not scaled. Noise in the last bit of stock attention moves Gemma 3n's logits by
+# 3e-4, and Gemma 4's by 1e-4.
+TOLERANCES = {"gemma3n": 1e-3, "gemma4": 5e-4, "gemma4_text": 5e-4}
 NOT_TRIED = {"muse_spark": "mlx-lm rotates it in a kernel that only Metal can run"}
 
 # Stock mlx-lm raises on a batch of different lengths: it takes the offset for an int, or gives the
