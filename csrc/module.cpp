@@ -5,6 +5,7 @@
 #include "csrc/accelerate/binding.h"
 #include "csrc/backend/backend.h"
 #include "csrc/backend/cpu.h"
+#include "csrc/core/tuning.h"
 #include "csrc/mlx_compat/graph.h"
 #include "mlx_fused_families.h"  // Generated: MF_FOR_EACH_FAMILY.
 
@@ -26,6 +27,7 @@ void define_backends(nb::module_& module) {
   // Back ends are never destroyed: work that they queued may outlive the interpreter.
   nb::class_<Backend>(module, "Backend")
       .def_prop_ro("name", &Backend::name)
+      .def_prop_ro("cores", &Backend::cores)
       .def("describe", &Backend::describe)
       .def("register_library", &Backend::register_library)
       .def("address", [](const Backend& backend, const mx::array& x) {
@@ -66,6 +68,18 @@ void define_backends(nb::module_& module) {
     return names;
   });
   module.def("use_instruction_set", use_instruction_set);
+  module.def(
+      "force_plans",
+      [](uint32_t cores, bool split, uint32_t heads_per_thread, uint32_t most_spans,
+         uint32_t most_workers) {
+        tuning().cores = cores;
+        tuning().split = split;
+        tuning().heads_per_thread = heads_per_thread;
+        tuning().most_spans = most_spans;
+        tuning().most_workers = most_workers;
+      },
+      nb::kw_only(), nb::arg("cores") = 0, nb::arg("split") = false,
+      nb::arg("heads_per_thread") = 0, nb::arg("most_spans") = 0, nb::arg("most_workers") = 0);
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ STEP, ATTEND, MERGE, TASKS = (
     f"kernels/attention/{name}.h" for name in ("step", "gpu", "gpu_merge", "tasks")
 )
 TILE, ROWS = "kernels/common/gpu/tile.h", "kernels/paged/gpu_read.h"
-ATTENTION_PLAN = "csrc/ops/attention/plan.cpp"
+ATTENTION_PLAN = "csrc/ops/attention/passes.cpp"
 
 BARRIER = "  synchronize_threadgroup();\n"
 SIMD_SUM = "squares = sum_over_simdgroup(squares);"
@@ -76,7 +76,7 @@ FAULTS = {
     "attention: wrong bit for a row": (TILE, "kRowBit1 = 4", "kRowBit1 = 8"),
     "attention: swapped operands": (TILE, "(upper, a, b, upper)", "(upper, b, a, upper)"),
     "attention: no barrier after the votes": (STEP, BARRIER, ""),
-    "attention: no barrier before the values": (ATTEND, f"own);\n  {BARRIER}", "own);\n"),
+    "attention: no barrier before the values": (ATTEND, f"    }}\n  {BARRIER}", "    }\n"),
     "attention: no barrier between merges": (MERGE, f"  {BARRIER}  }}\n", "  }\n"),
     "attention: one set of notes": (ATTEND, "step % 2 *", "step % 1 *"),
     "attention: only some lanes vote": (
@@ -101,7 +101,7 @@ FAULTS = {
         "spans_of(a, sequence).count + 1}",
     ),
     "attention: scale of the wrong row": (ROWS, "spot.row / 4 * 4 + k / 2", "k / 2"),
-    "attention: too little scratch": (ATTENTION_PLAN, "queries)) + queries)", "queries)) - 1)"),
+    "attention: too little scratch": (ATTENTION_PLAN, "queries) + queries)", "queries) - 1)"),
     "copy_blocks: block past the pool": (
         "kernels/blocks/args.h",
         "target < g.blocks",
@@ -156,8 +156,8 @@ FAULTS = {
     ),
     "plan: too much threadgroup memory": (
         PLAN,
-        "max_threadgroup_bytes / (",
-        "2 * max_threadgroup_bytes / (",
+        "backend.max_threadgroup_bytes() / (",
+        "2 * backend.max_threadgroup_bytes() / (",
     ),
     "plan: too little threadgroup memory": (
         PLAN,

@@ -24,6 +24,10 @@ class Backend {
   // The 32-bit registers that a GPU thread can have. By default, as many as on an M1.
   virtual uint32_t max_registers() const { return 128; }
 
+  // About how many cores the device has. The plans size their work by this. The CPU gives the
+  // most that it uses, so that its results do not depend on how many there are.
+  virtual uint32_t cores() const { return 16; }
+
   virtual void allocate(mx::array& out, mx::Stream) {
     out.set_data(mx::allocator::malloc(out.nbytes()));
   }

@@ -72,6 +72,15 @@ class CudaBackend : public Backend {
 
   uint32_t max_registers() const override { return 255; }
 
+  uint32_t cores() const override {
+    static const int count = [] {
+      int count = 0;
+      cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0);
+      return std::max(count, 1);
+    }();
+    return uint32_t(count);
+  }
+
   std::string describe() override {
     const uint32_t constants[kMaxConstants] = {};
     function_of(kTables[0][0], ElementType::float32, constants);

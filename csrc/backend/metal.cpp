@@ -32,6 +32,18 @@ class MetalBackend : public Backend {
   // Half of what Metal has, since its shader validation doubles what a kernel uses.
   uint32_t max_threadgroup_bytes() const override { return 16 << 10; }
 
+  // Metal does not count them. Like MLX, this goes by the last letter of the architecture's name.
+  uint32_t cores() const override {
+    switch (mx::metal::device(mx::Device::gpu).get_architecture().back()) {
+      case 'd':  // Ultra: 48 to 80.
+        return 64;
+      case 's':  // Max: 24 to 40.
+        return 32;
+      default:  // Pro and smaller: 7 to 20.
+        return 16;
+    }
+  }
+
   std::string describe() override { return shaders_.describe(); }
   void register_library(const std::string& path) override { shaders_.replace(path); }
 

@@ -78,6 +78,9 @@ struct Options {
   uint32_t k_is_whole;
   uint32_t v_is_whole;
   uint32_t capped;
+  // The same as in Args. As constants they spare a step its tests for the end of a row.
+  uint32_t k_size;
+  uint32_t v_size;
 };
 
 // Which keys each query sees.
@@ -98,7 +101,8 @@ struct Batch {
 // `pitch` floats for each query head: its sums, and in the last four the Softmax that goes with
 // them.
 struct Splitting {
-  uint32_t most_spans;
+  uint32_t most_spans;       // At least kUsualSpans.
+  uint32_t stretch;          // Spans are this many times their usual length.
   uint32_t slots_per_token;  // One of these two is zero.
   uint32_t slots_per_sequence;
   uint32_t pitch;
@@ -112,14 +116,20 @@ struct Layout {
   uint32_t k_notes;
   uint32_t v_notes;  // Two sets, for even and odd steps.
   uint32_t queries;
-  uint32_t operands;  // How many of them the queries are.
-  uint32_t unused;
 };
+
+// The queries are an operand for every 32 features, and an even number of them. A lane's runs of
+// quantized keys are spread over all operands of one fetch, so those come in whole fetches.
+MF_FUNC uint32_t query_operands(uint32_t k_size, uint32_t k_bits, uint32_t itemsize) {
+  const uint32_t together = k_bits ? 8 / itemsize : 2;
+  return (k_size + 32 * together - 1) / (32 * together) * together;
+}
 
 // What differs between the launches of one call.
 struct Share {
-  uint32_t prompts;  // Whether it takes the prompts, or else the other sequences.
-  uint32_t columns;  // The most in one task: a power of two.
+  uint32_t prompts;       // Whether it takes the prompts, or else the other sequences.
+  uint32_t most_queries;  // A sequence with more is left to the launch for prompts.
+  uint32_t columns;       // The most in one task: a power of two.
   uint32_t workers;  // For each KV head: in all if it takes prompts, or else for each sequence.
   uint32_t first_feature;  // Of V.
   Layout layout;

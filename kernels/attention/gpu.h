@@ -6,25 +6,34 @@
 namespace mlx_fused {
 namespace attention {
 
-template <typename T>
-MF_FUNC Workspace<T> find_workspace(
+template <typename S>
+MF_FUNC Workspace<typename S::T> find_workspace(
     MF_SHARED uint4* memory,
-    const MF_THREAD Buffers<T>& b,
+    const MF_THREAD Buffers<typename S::T>& b,
     const MF_CONSTANT Args& a,
     Options options,
     uint32_t kv_head) {
   const MF_CONSTANT Layout& at = a.share.layout;
-  const Workspace<T> w = {
+  const Workspace<typename S::T> w = {
       memory,
       (MF_SHARED float*)(memory + at.exchange),
       (MF_SHARED Range*)(memory + at.seen),
       (MF_SHARED uint32_t*)(memory + at.votes),
       memory + at.queries,
       {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_notes), options.k_bits, options.k_is_whole != 0,
-       a.k_size, kv_head},
+       !S::kIsWide, options.k_size, kv_head},
       {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_notes), options.v_bits, options.v_is_whole != 0,
-       a.v_size, kv_head}};
+       !S::kIsWide, options.v_size, kv_head}};
   return w;
+}
+
+// The first feature of a column's run `i`, where each operand has four runs.
+template <typename T>
+MF_FUNC uint32_t query_feature(Workspace<T> w, uint32_t i) {
+  const uint32_t together = AlongRow<T>::kRuns;
+  const uint32_t operand = i / 4;
+  return 32 * (operand - operand % together) +
+      8 * run_along<T>(w.keys.bits != 0, i % 4, operand % together);
 }
 
 // Puts the task's queries, and the keys that each sees, in threadgroup memory. The columns past the
@@ -47,19 +56,28 @@ MF_FUNC void share_queries(
     w.seen[index].end = present ? seen.end : 0;
   }
   q += query_offset(a, task.sequence, column);
-  const uint32_t together = AlongRow<T>::kRuns;
-  const uint32_t operands = index < a.share.columns ? a.share.layout.operands : 0;
-  for (uint32_t i = tid % lanes; i < 4 * operands; i += lanes) {
-    const uint32_t operand = i / 4;
-    const uint32_t run = operand / together * 4 * together +
-        run_along<T>(w.keys.bits != 0, i % 4, operand % together);
-    const uint32_t count = present ? a.k_size - smaller(8 * run, a.k_size) : 0;
-    const MF_DEVICE typename T::Bits* from = q + 8 * run * a.q_feature;
-    MF_SHARED uint4* to = run_in<T>(operand_at<S>(w.queries, a, operand), index, i % 4);
-    if (a.q_is_whole && count > 0) {
-      write_chunks(to, read_whole<T, 8>(from));
-    } else {
-      write_chunks(to, read_elements<T, 8>(from, a.q_feature, count));
+  const uint32_t end = index < a.share.columns ? 4 * operands_of(w) : 0;
+  const uint32_t size = present ? w.keys.size : 0;
+  const uint32_t at_once = S::kTiles < 4 ? S::kTiles : 4;
+  for (uint32_t first = tid % lanes; first < end; first += at_once * lanes) {
+    Run<T, 8> runs[at_once] = {};
+    MF_UNROLL
+    for (uint32_t r = 0; r < at_once; ++r) {
+      const uint32_t feature = query_feature(w, first + r * lanes);
+      if (a.q_is_whole && feature < size) {
+        runs[r] = read_whole<T, 8>(q + feature);
+      }
+    }
+    MF_UNROLL
+    for (uint32_t r = 0; r < at_once; ++r) {
+      const uint32_t i = first + r * lanes;
+      const uint32_t feature = query_feature(w, i);
+      if (!a.q_is_whole && feature < size) {
+        runs[r] = read_elements<T, 8>(q + feature * a.q_feature, a.q_feature, size - feature);
+      }
+      if (i < end) {
+        write_chunks(run_in<T>(operand_at<S>(w.queries, a, i / 4), index, i % 4), runs[r]);
+      }
     }
   }
 }
@@ -82,8 +100,8 @@ MF_FUNC void note_rows(Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, 
   }
 }
 
-// Takes all steps of a task. The table is read a step ahead, and V as soon as there are registers
-// for it.
+// Takes all steps of a task. V is fetched as soon as there are registers for it, and the table a
+// step ahead. The wide shapes read the table earlier still, which keeps V's loads in their place.
 //
 // Between a step's two barriers, threads write its weights and the notes for the next step.
 template <typename S>
@@ -97,7 +115,10 @@ MF_FUNC void take_steps(
     Lane lane) {
   const uint32_t own = lane.tid % kStepKeys;
   const Lookup first = look_up_key(b.indices, a, task, task.keys.begin + own);
-  Lookup next = look_up_key(b.indices, a, task, task.keys.begin + kStepKeys + own);
+  Lookup next = {};
+  if (S::kIsWide) {
+    next = look_up_key(b.indices, a, task, task.keys.begin + kStepKeys + own);
+  }
   share_queries<S>(w, b.q, a, task, lane.tid);
   note_rows(w, a, lane.tid, first);
   synchronize_threadgroup();
@@ -110,26 +131,34 @@ MF_FUNC void take_steps(
 
   for (uint32_t step = 0, key = task.keys.begin; key < task.keys.end; ++step, key += kStepKeys) {
     ValuePieces<S> values = {};
+    const bool has_row[2] = {
+        is_row(w.keys.notes[first_key_of(lane)]), is_row(w.keys.notes[first_key_of(lane) + 1])};
     if (!S::kFetchesAhead) {
       fetch_keys<S>(keys, w, a, lane, 0);
     }
     if (S::kHasRoomForBoth) {
       fetch_values<S>(values, for_step(w, step), a, lane, 0);
     }
+    if (!S::kIsWide) {
+      next = look_up_key(b.indices, a, task, key + kStepKeys + own);
+    }
     Scores<S> scores = multiply_keys<S>(keys, w, a, lane);
     if (!S::kHasRoomForBoth) {
       fetch_values<S>(values, for_step(w, step), a, lane, 0);
     }
-    scale_scores<S>(scores, w, a, options, lane);
-    if (key < seen_by_all.begin || key + kStepKeys > seen_by_all.end) {
-      hide_unseen<S>(scores, w, lane, key);
+    scale_scores<S>(scores, a, options);
+    if (key < seen_by_all.begin || key + kStepKeys > seen_by_all.end || !has_row[0] ||
+        !has_row[1]) {
+      hide_unseen<S>(scores, w, lane, key, has_row);
     }
     if (vote_on_peaks<S>(state, scores, w, lane)) {
       raise_peaks<S>(state, scores, w, lane);
     }
     share_weights<S>(state, scores, w, a, lane);
     note_rows(for_step(w, step + 1), a, lane.tid, next);
-    next = look_up_key(b.indices, a, task, key + 2 * kStepKeys + own);
+    if (S::kIsWide) {
+      next = look_up_key(b.indices, a, task, key + 2 * kStepKeys + own);
+    }
     synchronize_threadgroup();
     if (S::kFetchesAhead) {
       fetch_keys<S>(keys, w, a, lane, 0);
@@ -216,8 +245,10 @@ MF_FUNC void write_results(
           (MF_DEVICE uint32_t*)to + feature, S::kRunLength, true,
           run_of<Float32, S::kRunLength>(sums));
       if (feature == 0) {
-        to[a.splitting.pitch - 4] = softmax.peak;
-        to[a.splitting.pitch - 3] = softmax.total;
+        // Without the zeros, a cache would have to read the rest of this chunk from memory.
+        const float last[4] = {softmax.peak, softmax.total, 0.0f, 0.0f};
+        write_run(
+            (MF_DEVICE uint32_t*)to + a.splitting.pitch - 4, 4, true, run_of<Float32, 4>(last));
       }
     }
   }
@@ -233,8 +264,13 @@ MF_FUNC void attend_thread(
     MF_SHARED uint4* memory) {
   const Lane lane = {tid, tid / kSimdWidth, spot_of(tid % kSimdWidth)};
   Worker worker = find_worker(b.indices, a, group.x, group.y);
-  Workspace<typename S::T> w = find_workspace(memory, b, a, options, worker.kv_head);
-  for (Task task; next_task(task, worker, b.indices, a);) {
+  Task task;
+  // In a ragged batch most workers have no task, so they leave before anything is prepared.
+  if (!next_task(task, worker, b.indices, a)) {
+    return;
+  }
+  Workspace<typename S::T> w = find_workspace<S>(memory, b, a, options, worker.kv_head);
+  do {
     State<S> state = {};
     MF_UNROLL
     for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
@@ -243,7 +279,7 @@ MF_FUNC void attend_thread(
     take_steps<S>(state, w, b, a, options, task, lane);
     add_totals<S>(state, w, lane);
     write_results<S>(state, b, a, task, lane);
-  }
+  } while (next_task(task, worker, b.indices, a));
 }
 
 }  // namespace attention

@@ -21,6 +21,28 @@ MF_FUNC void add_partial(MF_THREAD Partial& all, Partial one) {
   }
 }
 
+// The same for the first `count` of kSpansAtOnce, of which the others repeat the last. It finds the
+// highest peak first, so that no exponential waits for the one before.
+MF_FUNC void add_partials(MF_THREAD Partial& all, const MF_THREAD Partial* some, uint32_t count) {
+  Partial sum = {{lowest_peak(), 0.0f}, {}};
+  MF_UNROLL
+  for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
+    sum.softmax.peak = Scalar::max(sum.softmax.peak, some[s].softmax.peak);
+  }
+  MF_UNROLL
+  for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
+    const float fade = Scalar::exp2(some[s].softmax.peak - sum.softmax.peak);
+    if (s < count) {
+      sum.softmax.total = Scalar::fma(some[s].softmax.total, fade, sum.softmax.total);
+      MF_UNROLL
+      for (uint32_t i = 0; i < 4; ++i) {
+        sum.sums[i] = Scalar::fma(some[s].sums[i], fade, sum.sums[i]);
+      }
+    }
+  }
+  add_partial(all, sum);
+}
+
 // The spans of one SIMD group, of a head whose first span is in `slot`: kSpansAtOnce of them from
 // `spans.begin` on, and again after those of all mergers.
 MF_FUNC Partial add_spans(
@@ -32,6 +54,7 @@ MF_FUNC Partial add_spans(
     Range spans) {
   const int64_t stride = partial_offset(a, 1, 0);
   Partial all = {{lowest_peak(), 0.0f}, {}};
+  MF_NO_UNROLL
   for (uint32_t first = spans.begin; first < spans.end; first += kSpansAtOnce * kMergers) {
     const MF_DEVICE float* from = partials + partial_offset(a, slot + first, head);
     Partial some[kSpansAtOnce];
@@ -48,12 +71,7 @@ MF_FUNC Partial add_spans(
       // Past the last span, load it again: that costs less than a branch between the loads.
       from += first + s + 1 < spans.end ? stride : 0;
     }
-    MF_UNROLL
-    for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
-      if (first + s < spans.end) {
-        add_partial(all, some[s]);
-      }
-    }
+    add_partials(all, some, spans.end - first);
   }
   return all;
 }
@@ -81,6 +99,7 @@ MF_FUNC void merge_thread(
     synchronize_threadgroup();
     if (feature < a.v_size && tid < kSimdWidth) {
       Partial all = found[tid];
+      MF_NO_UNROLL
       for (uint32_t other = 1; other < mergers_for(spans.end); ++other) {
         add_partial(all, found[other * kSimdWidth + tid]);
       }

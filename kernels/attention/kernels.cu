@@ -12,16 +12,24 @@ constexpr int kResident = sizeof(State<S>) <= 32 * 4 ? 4
                                                      : 2;
 
 // The usual calls get a kernel without the code of other formats and of the cap. It has whole rows
-// of kBits bits in both pools.
+// of kBits bits in both pools. With kFull, both head sizes are the largest that the shape takes.
 constexpr uint32_t kAnyOptions = ~0u;
 
-template <typename S, uint32_t kBits>
+template <typename S>
+constexpr uint32_t kFullSize = S::kFeatures * kSimdWidth;
+
+template <typename S, uint32_t kBits, bool kFull>
 __global__ void __launch_bounds__(kAttendThreads, kResident<S>) attend(
     const __grid_constant__ Buffers<typename S::T> buffers,
     const __grid_constant__ Args args,
     Options options) {
   extern __shared__ uint4 memory[];
-  options = kBits == kAnyOptions ? options : Options{kBits, kBits, true, true, false};
+  if (kBits != kAnyOptions) {
+    options = {kBits, kBits, true, true, false, options.k_size, options.v_size};
+  }
+  if (kFull) {
+    options.k_size = options.v_size = kFullSize<S>;
+  }
   attend_thread<S>(buffers, args, options, blockIdx, threadIdx.x, memory);
 }
 
@@ -32,22 +40,29 @@ __global__ void __launch_bounds__(kMaxThreads)
   merge_thread<T>(buffers, args, blockIdx, threadIdx.x, reinterpret_cast<Partial*>(memory));
 }
 
-// Each instance takes seconds to compile, so quantized pools have their own only for decoding with
-// heads of up to 128 features.
+// Each instance takes seconds to compile. So only heads of 64 and 128 features have full ones, in
+// the shapes where that saves time, and quantized pools have their own only for a few queries.
 template <typename S>
 const void* choose_instance(const Options& o) {
   if constexpr (S::T::kWidth == 8) {
     const bool usual = o.k_bits == o.v_bits && o.k_is_whole && o.v_is_whole && !o.capped;
-    if (usual && o.k_bits == 0) {
-      return host_symbol(attend<S, 0>);
-    }
-    if constexpr (S::kHasRoomForBoth) {
-      if (usual) {
-        return o.k_bits == 4 ? host_symbol(attend<S, 4>) : host_symbol(attend<S, 8>);
+    [[maybe_unused]] const bool full =
+        usual && o.k_size == kFullSize<S> && o.v_size == kFullSize<S>;
+    if constexpr (S::kFeatures <= 4 && S::kTiles <= 2) {
+      if (full && o.k_bits != 0) {
+        return o.k_bits == 4 ? host_symbol(attend<S, 4, true>) : host_symbol(attend<S, 8, true>);
       }
     }
+    if constexpr (S::kFetchesAhead) {
+      if (full && o.k_bits == 0) {
+        return host_symbol(attend<S, 0, true>);
+      }
+    }
+    if (usual && o.k_bits == 0) {
+      return host_symbol(attend<S, 0, false>);
+    }
   }
-  return host_symbol(attend<S, kAnyOptions>);
+  return host_symbol(attend<S, kAnyOptions, false>);
 }
 
 template <uint32_t kFeatures, uint32_t kColumns, uint32_t kRegisters>

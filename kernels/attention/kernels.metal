@@ -32,7 +32,8 @@ template <typename T, typename Bits, int kFeatures, int kColumns>
     uint lane [[thread_index_in_simdgroup]]) {
   attention::Buffers<T> buffers;
   MF_ATTENTION_BUFFERS(MF_COLLECT)
-  const attention::Options options = {constant_0, constant_1, constant_2, constant_3, constant_4};
+  const attention::Options options = {
+      constant_0, constant_1, constant_2, constant_3, constant_4, constant_5, constant_6};
   attention::attend_thread<attention::Shape<T, kFeatures, kColumns>>(
       buffers, args, options, group, simdgroup * kSimdWidth + lane, memory);
 }

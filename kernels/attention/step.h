@@ -27,8 +27,10 @@ struct Shape {
     kHeldPieces = kFeatures < T::kWidth ? 2 : 1,
     // The narrowest shapes have the registers to fetch V together with K.
     kHasRoomForBoth = kTiles == 1 && kFeatures < T::kWidth,
-    // The widest leave a GPU few threads to turn to while one waits, so they fetch K a step ahead.
-    kFetchesAhead = kTiles == 8,
+    // The widest wait for arithmetic, and mostly find K and V in a cache.
+    kIsWide = kTiles == 8,
+    // Both have the registers to fetch K a step ahead.
+    kFetchesAhead = kHasRoomForBoth || kIsWide,
   };
 };
 
@@ -50,6 +52,11 @@ struct Workspace {
   RowReader<T> keys;
   RowReader<T> values;
 };
+
+template <typename T>
+MF_FUNC uint32_t operands_of(Workspace<T> w) {
+  return query_operands(w.keys.size, w.keys.bits, sizeof(typename T::Bits));
+}
 
 // What a lane keeps from step to step, for its two columns of each tile. All lanes of a column have
 // the same peak, and each has the total of its own keys.
@@ -119,7 +126,7 @@ MF_FUNC Scores<S> multiply_keys(
     MF_UNROLL
     for (uint32_t r = 0; r < AlongRow<T>::kRuns; ++r) {
       // There is an even number of operands, so two products go without a branch between them.
-      if (r < 2 || first / 32 + r / 2 * 2 < a.share.layout.operands) {
+      if (r < 2 || first / 32 + r / 2 * 2 < operands_of(w)) {
         const Operand queries = operand_at<S>(w.queries, a, first / 32 + r);
         const Run<T, 8> top = run_from(keys.of[0], w.keys.bits, r);
         const Run<T, 8> bottom = run_from(keys.of[1], w.keys.bits, r);
@@ -132,24 +139,18 @@ MF_FUNC Scores<S> multiply_keys(
       }
     }
     first += AlongRow<T>::kFeatures;
-    if (first >= a.k_size) {
+    if (first >= w.keys.size) {
       return scores;
     }
     fetch_keys<S>(keys, w, a, lane, first);
   }
 }
 
-// Scales and caps the products, and hides the keys that have no row.
+// Scales and caps the products.
 template <typename S>
-MF_FUNC void scale_scores(
-    MF_THREAD Scores<S>& scores,
-    Workspace<typename S::T> w,
-    const MF_CONSTANT Args& a,
-    Options options,
-    Lane lane) {
+MF_FUNC void scale_scores(MF_THREAD Scores<S>& scores, const MF_CONSTANT Args& a, Options options) {
   MF_UNROLL
   for (uint32_t k = 0; k < 2; ++k) {
-    const bool present = is_row(w.keys.notes[first_key_of(lane) + k]);
     if (options.capped) {
       MF_UNROLL
       for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
@@ -159,22 +160,26 @@ MF_FUNC void scale_scores(
     }
     MF_UNROLL
     for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
-      MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
-      score = present ? score * (options.capped ? a.cap : a.scale) : hidden_score();
+      scores.of[k][i / 2].at[i % 2] *= options.capped ? a.cap : a.scale;
     }
   }
 }
 
-// Hides each key of the step at `first_key` from the columns that do not see it.
+// Hides a lane's keys of the step at `first_key` from the columns that do not see them, and from
+// all columns if they have no row.
 template <typename S>
 MF_FUNC void hide_unseen(
-    MF_THREAD Scores<S>& scores, Workspace<typename S::T> w, Lane lane, uint32_t first_key) {
+    MF_THREAD Scores<S>& scores,
+    Workspace<typename S::T> w,
+    Lane lane,
+    uint32_t first_key,
+    const MF_THREAD bool* has_row) {
   MF_UNROLL
   for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
     const Range seen = w.seen[column_in_task(lane, i / 2, i % 2)];
     MF_UNROLL
     for (uint32_t k = 0; k < 2; ++k) {
-      const uint32_t key = first_key + first_key_of(lane) + k;
+      const uint32_t key = has_row[k] ? first_key + first_key_of(lane) + k : kNowhere;
       MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
       score = key >= seen.begin && key < seen.end ? score : hidden_score();
     }

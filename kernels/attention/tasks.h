@@ -83,8 +83,8 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   Spans spans = {begin, steps * kStepKeys, 1};
   if (queries > 0 && queries <= kFewQueries &&
       steps > larger(queries * kFewestSteps, kUnsplitSteps)) {
-    uint32_t each =
-        queries * smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
+    uint32_t each = queries * a.splitting.stretch *
+        smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
     // The test spares a short sequence two divisions.
     if (steps > kUsualSteps * a.splitting.most_spans) {
       const uint32_t most =
@@ -183,7 +183,8 @@ MF_FUNC bool next_task(
   const Spans spans = spans_of(a, sequence);
   uint32_t span = 0;
   if (!a.share.prompts) {
-    const uint32_t all = sequence.queries <= kFewQueries ? sequence.queries * a.group.value : 0;
+    const uint32_t all =
+        sequence.queries <= a.share.most_queries ? sequence.queries * a.group.value : 0;
     const uint32_t tiles = all > a.share.columns ? divide_up(all, a.share.columns) : 1;
     span = tiles > 1 ? worker.next / tiles : worker.next;
     if (all == 0 || span >= spans.count) {

@@ -21,6 +21,7 @@ struct RowReader {
   MF_SHARED int64_t* notes;
   uint32_t bits;
   bool whole;
+  bool streams;  // Its rows are unlikely to be in a cache.
   uint32_t size;
   uint32_t head;
 };
@@ -60,8 +61,9 @@ MF_FUNC void fetch_run(
   Run<Element, kLength> run = {};
   if (r.whole) {
     if (is_row(offset) && feature < r.size) {
-      run = read_whole<Element, kLength>(
-          bytes_after<Bits>((const MF_DEVICE Bits*)r.pool.rows + first, offset));
+      const MF_DEVICE Bits* from =
+          bytes_after<Bits>((const MF_DEVICE Bits*)r.pool.rows + first, offset);
+      run = r.streams ? stream_whole<Element, kLength>(from) : read_whole<Element, kLength>(from);
     }
   } else if (is_row(offset) && feature < r.size) {
     run = read_elements<Element, kLength>(

@@ -41,8 +41,8 @@ struct LocateArgs {
   IndexArray seqlens;     // kRagged
   IndexArray cu_seqlens;  // kRagged
   Paging paging;
-  int64_t first_position;  // kSequential
-  uint32_t first_index;    // kSequential
+  int64_t first_position;  // kSequential. With kListed, these two stand in for the positions and
+  uint32_t first_index;    // the slots of a lone token, if the host has read them.
   uint32_t sequences;      // kRagged
   uint32_t tokens;
   uint32_t unused;

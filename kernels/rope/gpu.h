@@ -264,11 +264,15 @@ MF_FUNC void rope_thread(
   // All loads of data start before anything waits for one.
   Share shares[kMaxHeadsPerThread];
   load_heads<T>(shares, b, a, options, item);
+  LaneRates<T> rates = {};
+  if (item.lane.rotated) {
+    rates = fetch_rates<T>(b, a, part, options, item.lane);
+  }
 
   const Token token = locate(b.indices, a, options.locator, item.sequence, item.index);
   LaneAngles<T> angles = {};
   if (item.lane.rotated) {
-    angles = angles_of<T>(b, a, part, options, item.lane, item.index, token.position);
+    angles = angles_of<T>(b, a, part, options, item.lane, rates, item.index, token.position);
   }
 
   const Cells cells = find_cells(memory, a, item, tid);

@@ -9,8 +9,12 @@ namespace {
 // What a kernel has beyond the rotation.
 enum class Extras { none, norm, all };
 
+// A call of a few tokens takes as long as one thread's instructions do. So the usual one gets a
+// kernel with its locator, and without the code of other angles, pairings and paths.
+constexpr uint32_t kAnyLocator = ~0u;
+
 // kHeads is the heads per thread of a kernel that moves whole chunks, or 0 for any other.
-template <typename T, Extras kExtras, uint32_t kHeads>
+template <typename T, Extras kExtras, uint32_t kHeads, uint32_t kLocator = kAnyLocator>
 __global__ void __launch_bounds__(kMaxThreads, 2) rope(
     const __grid_constant__ RopeBuffers<T> buffers,
     const __grid_constant__ RopeArgs args,
@@ -20,6 +24,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2) rope(
   options.quantize = options.quantize && kExtras == Extras::all;
   options.access = kHeads ? kWhole : options.access == kByElement ? kByElement : kByHalf;
   options.heads_per_thread = kHeads ? kHeads : options.heads_per_thread;
+  if (kLocator != kAnyLocator) {
+    options.locator = kLocator;
+    options.angles = kTurns;
+    options.traditional = false;
+    options.only_part = kParts;
+  }
   rope_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, memory);
 }
 
@@ -28,10 +38,21 @@ __global__ void locate_tokens(LocateBuffers buffers, const __grid_constant__ Loc
 }
 
 template <typename T, Extras kExtras>
+const void* choose_locator(const Options& o) {
+  if constexpr (T::kWidth == 8 && kExtras != Extras::all) {
+    if (o.angles == kTurns && !o.traditional && o.only_part == kParts && o.locator != kRagged) {
+      return o.locator == kListed ? host_symbol(rope<T, kExtras, 1, kListed>)
+                                  : host_symbol(rope<T, kExtras, 1, kSequential>);
+    }
+  }
+  return host_symbol(rope<T, kExtras, 1>);
+}
+
+template <typename T, Extras kExtras>
 const void* choose_heads(const Options& options) {
   constexpr Extras kGeneral = kExtras == Extras::none ? kExtras : Extras::all;
   return options.access != kWhole     ? host_symbol(rope<T, kGeneral, 0>)
-      : options.heads_per_thread == 1 ? host_symbol(rope<T, kExtras, 1>)
+      : options.heads_per_thread == 1 ? choose_locator<T, kExtras>(options)
       : options.heads_per_thread == 2 ? host_symbol(rope<T, kExtras, 2>)
                                       : host_symbol(rope<T, kExtras, kMaxHeadsPerThread>);
 }

@@ -49,6 +49,53 @@ struct LaneAngles {
   float sin[T::kWidth];
 };
 
+// Pair `i` of a lane. Its pairs are two runs, which follow one another unless pairs are adjacent
+// features. The last of them may lie past the head's own, in the padding of a table.
+template <typename T>
+MF_FUNC uint32_t
+first_pair_of(const MF_CONSTANT Part& part, Options options, Lane lane, uint32_t run) {
+  return options.traditional ? (lane.first[run] - part.start) / 2
+                             : lane.first[0] - part.start + run * T::kWidth / 2;
+}
+
+template <typename T>
+MF_FUNC uint32_t pair_of(const MF_CONSTANT Part& part, Options options, Lane lane, uint32_t i) {
+  const uint32_t first = first_pair_of<T>(part, options, lane, 2 * i / T::kWidth);
+  return smaller(first + i % (T::kWidth / 2), part.dims / 2 - 1);
+}
+
+// The turns of a lane's pairs, or with kFreqs the bits of their divisors.
+template <typename T>
+struct LaneRates {
+  uint64_t of[T::kWidth];
+};
+
+// They do not depend on the position, so they can be on their way while that is read.
+template <typename T>
+MF_FUNC LaneRates<T> fetch_rates(
+    const MF_THREAD RopeBuffers<T>& b,
+    const MF_CONSTANT RopeArgs& a,
+    const MF_CONSTANT Part& part,
+    Options options,
+    Lane lane) {
+  const uint32_t width = T::kWidth;
+  LaneRates<T> rates = {};
+  if (options.angles == kFreqs) {
+    MF_UNROLL
+    for (uint32_t i = 0; i < width; ++i) {
+      const int64_t at = pair_of<T>(part, options, lane, i) * a.angle.freq_stride;
+      rates.of[i] = ((const MF_DEVICE uint32_t*)b.angles)[at];
+    }
+  } else if (options.angles != kTable) {
+    MF_UNROLL
+    for (uint32_t i = 0; i < width; ++i) {
+      const uint32_t first = first_pair_of<T>(part, options, lane, 2 * i / width);
+      rates.of[i] = ((const MF_DEVICE uint64_t*)b.angles + first)[i % (width / 2)];
+    }
+  }
+  return rates;
+}
+
 // Each source fills all of a lane's pairs in a loop of its own, so that their loads overlap.
 template <typename T>
 MF_FUNC LaneAngles<T> angles_of(
@@ -57,59 +104,45 @@ MF_FUNC LaneAngles<T> angles_of(
     const MF_CONSTANT Part& part,
     Options options,
     Lane lane,
+    const MF_THREAD LaneRates<T>& rates,
     uint32_t token,
     int64_t position) {
   const uint32_t width = T::kWidth;
   const uint32_t pairs = part.dims / 2;
-  // A lane's pairs are two runs, which follow one another unless pairs are adjacent features.
-  const uint32_t low = lane.first[0] - part.start;
-  const uint32_t runs[2] = {
-      options.traditional ? low / 2 : low,
-      options.traditional ? (lane.first[1] - part.start) / 2 : low + width / 2};
-  uint32_t pair[width];
-  MF_UNROLL
-  for (uint32_t i = 0; i < width; ++i) {
-    pair[i] = smaller(runs[2 * i / width] + i % (width / 2), pairs - 1);
-  }
-
   Angle<Scalar> angle[width];
   if (options.angles == kTable) {
     MF_UNROLL
     for (uint32_t i = 0; i < width; ++i) {
-      angle[i] = look_up_angle(b.angles, a.angle, pairs, pair[i], position);
+      const uint32_t pair = pair_of<T>(part, options, lane, i);
+      angle[i] = look_up_angle(b.angles, a.angle, pairs, pair, position);
     }
   } else if (options.angles == kFreqs) {
     MF_UNROLL
     for (uint32_t i = 0; i < width; ++i) {
-      const float freq = ((const MF_DEVICE float*)b.angles)[pair[i] * a.angle.freq_stride];
+      const float freq = Scalar::as_float(uint32_t(rates.of[i]));
       angle[i] = angle_of<Scalar>(phase_of(turns_of(freq, a.angle), position));
       angle[i].cos = is_usable_freq(freq) ? angle[i].cos : Scalar::nan();
     }
   } else {
-    const MF_DEVICE uint64_t* table = (const MF_DEVICE uint64_t*)b.angles;
-    uint64_t turns[width];
-    MF_UNROLL
-    for (uint32_t i = 0; i < width; ++i) {
-      turns[i] = (table + runs[2 * i / width])[i % (width / 2)];
-    }
     uint32_t phase[width];
     if (options.angles == kTurnsAxes) {
-      const MF_DEVICE uint8_t* axes = (const MF_DEVICE uint8_t*)(table + pairs + kPairPadding);
+      const MF_DEVICE uint8_t* axes = b.angles + sizeof(uint64_t) * (pairs + kPairPadding);
       int64_t at[width];
       MF_UNROLL
       for (uint32_t i = 0; i < width; ++i) {
-        const uint32_t axis = (axes + runs[2 * i / width])[i % (width / 2)];
+        const uint32_t first = first_pair_of<T>(part, options, lane, 2 * i / width);
+        const uint32_t axis = (axes + first)[i % (width / 2)];
         at[i] = index_offset(a.locate.positions, token, axis);
       }
       MF_UNROLL
       for (uint32_t i = 0; i < width; ++i) {
         phase[i] =
-            phase_of(turns[i], read_index_at(b.indices.positions, a.locate.positions, at[i]));
+            phase_of(rates.of[i], read_index_at(b.indices.positions, a.locate.positions, at[i]));
       }
     } else {
       MF_UNROLL
       for (uint32_t i = 0; i < width; ++i) {
-        phase[i] = phase_of(turns[i], position);
+        phase[i] = phase_of(rates.of[i], position);
       }
     }
     MF_UNROLL

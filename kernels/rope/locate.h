@@ -14,8 +14,8 @@ struct Token {
 
 MF_FUNC Token locate_listed(IndexBuffers b, const MF_CONSTANT LocateArgs& a, uint32_t index) {
   const Token token = {
-      read_index(b.positions, a.positions, index),
-      place_of_slot(a.paging, uint64_t(read_index(b.slots, a.slots, index)))};
+      read_index(b.positions, a.positions, index) + a.first_position,
+      place_of_slot(a.paging, uint64_t(read_index(b.slots, a.slots, index)) + a.first_index)};
   return token;
 }
 

@@ -72,6 +72,9 @@ class Variant:
     instruction_set: str = ""
     split: bool = False
     heads_per_thread: int = 0
+    cores: int = 0
+    most_spans: int = 0
+    most_workers: int = 0
 
     def __str__(self) -> str:
         path = self.instruction_set or ("split" if self.split else "fused")
@@ -81,12 +84,18 @@ class Variant:
     def forced(self) -> Iterator[None]:
         """Applies to whatever any thread evaluates inside the block."""
         ext.use_instruction_set(self.instruction_set)
-        ext.force_rope_plan(self.split, self.heads_per_thread)
+        ext.force_plans(
+            cores=self.cores,
+            split=self.split,
+            heads_per_thread=self.heads_per_thread,
+            most_spans=self.most_spans,
+            most_workers=self.most_workers,
+        )
         try:
             yield
         finally:
             ext.use_instruction_set("")
-            ext.force_rope_plan(False, 0)
+            ext.force_plans()
 
 
 CPU_VARIANTS = tuple(Variant(name) for name in ext.instruction_sets())

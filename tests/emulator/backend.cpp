@@ -18,6 +18,7 @@ class EmulatedMetal : public Backend {
 
   const char* name() const override { return "emulated metal"; }
   uint32_t max_threadgroup_bytes() const override { return metal_->max_threadgroup_bytes(); }
+  uint32_t cores() const override { return metal_->cores(); }
   std::string describe() override { return metal_->describe(); }
   void register_library(const std::string& path) override { metal_->register_library(path); }
 

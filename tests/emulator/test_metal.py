@@ -128,10 +128,37 @@ def test_access_is_the_widest_that_sizes_and_addresses_allow(emulated, size, fir
     assert only["access"] == access
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (512, 2), (2048, 4)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (64, 2), (256, 4)])
 def test_threads_take_more_heads_in_larger_calls(emulated, tokens, heads):
     (only,) = dispatches(emulated, rope_pool_fused(**call_arguments(tokens, 128)))
     assert only["heads_per_thread"] == heads
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spans", "heads"),
+    [("applegpu_g13g", 32, 4), ("applegpu_g15s", 64, 2), ("applegpu_g14d", 128, 1)],
+)
+def test_plans_give_a_larger_gpu_more_threadgroups(
+    emulated, monkeypatch, architecture, spans, heads
+):
+    monkeypatch.setenv("MLX_METAL_GPU_ARCH", architecture)
+    (rope,) = dispatches(emulated, rope_pool_fused(**call_arguments(128, 128)))
+    assert rope["heads_per_thread"] == heads
+    assert workers_for_a_long_sequence(emulated) == spans
+
+
+@pytest.mark.parametrize(
+    ("choice", "workers"), [({"cores": 40}, 64), ({"most_spans": 20}, 20), ({"most_workers": 3}, 3)]
+)
+def test_choices_of_the_plan_can_be_forced(emulated, choice, workers):
+    with Variant(**choice).forced():
+        assert workers_for_a_long_sequence(emulated) == workers
+
+
+def workers_for_a_long_sequence(emulator):
+    """For each of 2 KV heads. They go by the width of the table."""
+    call = AttentionCall((9,), heads=(2, 2), size=72, width=5000)
+    return attention_dispatches(emulator, call)[0]["threadgroups"][0] // 2
 
 
 def test_norm_and_quantization_stay_one_launch_and_are_compiled_out_when_unused(emulated):
@@ -273,6 +300,8 @@ def attention_dispatches(emulator, call, dtype=mx.bfloat16):
         (AttentionCall((300,), size=128, window=100), ["attend_4x8"]),
         (AttentionCall((90, 7), (4, 4), (4, 1), 128), ["attend_4x16"]),
         (AttentionCall((90, 7), (40, 1)), ["attend_2x8", "attend_2x32"]),
+        (AttentionCall((90,) * 6, (3,) * 6, size=128), ["attend_4x8", "attend_4x16"]),
+        (AttentionCall((90,) * 6, (3,) * 6, size=128, width=700), ["attend_4x8", "merge_spans"]),
         (AttentionCall((9,), size=576), ["attend_16x8", "attend_2x8"]),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 
 from helpers import distance, normal, same_bits
 from mlx_fused import Rotary, paged_attention, rope_pool_fused
+from mlx_fused._backends import Variant
 from mlx_fused._tools.families.attention.calls import AttentionCall
 from mlx_fused._tools.verify.arrays import LAYOUTS
 
@@ -92,14 +93,31 @@ def test_128_000_keys_are_as_accurate_as_promised(device, dtype, queries):
     AttentionCall((128_000,), (queries,), (2, 1), 32)(dtype)  # Raises Mismatch.
 
 
-@pytest.mark.parametrize("length", [8192, 8193])
-def test_spans_grow_again_when_there_are_as_many_as_can_be(device, length):
-    # That is 16 of them for 32 KV heads.
-    AttentionCall((length,) * 2, (1, 5), (32, 32), 8)(mx.float32)  # Raises Mismatch.
+@pytest.mark.parametrize("length", [4096, 4097])
+def test_spans_grow_again_when_there_are_as_many_as_can_be(backend, length):
+    with Variant(most_spans=8).forced():
+        AttentionCall((length,) * 2, (1, 5), (1, 1), 72)(mx.float32)  # Raises Mismatch.
 
 
 def test_more_spans_than_the_merge_takes_at_once(backend):
-    AttentionCall((34_000,), heads=(1, 1), size=8, sinks=9)(mx.float32)  # Raises Mismatch.
+    with Variant(most_spans=512).forced():
+        AttentionCall((34_000,), heads=(1, 1), size=72, sinks=9)(mx.float32)  # Raises Mismatch.
+
+
+RAGGED = AttentionCall((5000, 3, 700, 60), (1, 1, 3, 20), (2, 1), 72)
+
+
+@pytest.mark.parametrize("cores", [1, 7, 80, 1024])
+def test_plan_for_any_number_of_cores_is_right(backend, cores):
+    with Variant(cores=cores).forced():
+        RAGGED(mx.bfloat16)  # Raises Mismatch.
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_bits_do_not_depend_on_the_number_of_workers(backend, workers):
+    with Variant(most_workers=workers).forced():
+        forced = RAGGED(mx.bfloat16)
+    assert all(map(np.array_equal, forced, RAGGED(mx.bfloat16)))
 
 
 def test_results_over_two_parts_of_a_sequence_merge_by_their_lse(backend):

@@ -201,3 +201,31 @@ def test_rotary_keeps_its_own_copy_of_the_tables(backend):
     )
     assert not cos[1].any()
     assert same_bits(rotary(x, index), x)
+
+
+@pytest.mark.parametrize(
+    ("index_dtype", "position", "slot"),
+    [
+        (mx.int32, 7, 15),
+        (mx.int32, -3, -1),
+        (mx.uint32, 2**32 - 1, 16),
+        (mx.int64, 2**40 + 1, 0),
+        (mx.int64, 7, 2**32 + 2),
+    ],
+)
+@pytest.mark.parametrize("axes", [None, [0] * 32])
+def test_lone_token_is_the_same_if_the_host_knows_its_indices(
+    backend, index_dtype, position, slot, axes
+):
+    rotary = Rotary(64, base=1e4, axes=axes)
+    known = (
+        mx.array([[position]] if axes else [position], index_dtype),
+        mx.array([slot], index_dtype),
+    )
+    pending = [(mx.repeat(x, 4, -1) + 0)[..., :1] for x in known]
+    got, expected = (
+        rope_pool_fused(**call_arguments(1, positions=p, slots=s, rope_base=None, rotary=rotary))
+        for p, s in (known, pending)
+    )
+    assert all(map(same_bits, got, expected))
+    assert got[3].any() == (0 <= slot < 16)

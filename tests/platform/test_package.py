@@ -161,6 +161,17 @@ def test_bench_writes_a_table_json_and_a_plot(monkeypatch, tmp_path, capsys):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_forces_the_choices_that_it_is_given(monkeypatch, capsys):
+    monkeypatch.setattr(timing.Chain, "layers", 1)
+    forced, force = [], ext.force_plans
+    monkeypatch.setattr(ext, "force_plans", lambda **k: (forced.append(k), force(**k)))
+    choices = ["--cores", "10", "--most-spans", "16", "--most-workers", "4"]
+    assert main(["bench", "--ops", "attention_long", "--tokens", "1", *choices]) == 0
+    assert "Forced: cores 10, most_spans 16, most_workers 4\n" in capsys.readouterr().out
+    assert forced[0].items() >= {"cores": 10, "most_spans": 16, "most_workers": 4}.items()
+    assert forced[-1] == {}
+
+
 def results_of(step):
     """Everything that a step returns, flat and in float32."""
 
@@ -194,6 +205,7 @@ def test_bench_baselines_compute_what_the_op_does(monkeypatch, op):
     [
         [],
         ["bench", "--tokens", "0"],
+        ["bench", "--most-spans", "7"],
         ["bench", "--json", "no/such/folder.json"],
         ["bench", "--plot", "a.txt"],
     ],

@@ -16,6 +16,7 @@ class Probe : public Backend {
   const char* name() const override { return inner_.name(); }
   std::string describe() override { return inner_.describe(); }
   uint32_t max_threadgroup_bytes() const override { return inner_.max_threadgroup_bytes(); }
+  uint32_t cores() const override { return inner_.cores(); }
   void allocate(mx::array& out, mx::Stream stream) override { inner_.allocate(out, stream); }
   void hold(const mx::array& x, mx::Stream stream) override { inner_.hold(x, stream); }
   uintptr_t address(const mx::array& x) const override { return inner_.address(x); }

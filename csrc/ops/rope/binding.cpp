@@ -4,7 +4,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "csrc/ops/rope/ops.h"
-#include "csrc/ops/rope/plan.h"
 #include "csrc/paged/arguments.h"
 
 namespace mlx_fused::rope {
@@ -168,10 +167,6 @@ void define_family(nb::module_& module) {
   nb::class_<Rotary>(module, "Rotary");
   module.def("rotary_from_freqs", rotary_from_freqs);
   module.def("rotary_from_table", rotary_from_table);
-  module.def("force_rope_plan", [](bool split, uint32_t heads_per_thread) {
-    tuning().split = split;
-    tuning().heads_per_thread = heads_per_thread;
-  });
 
   define_op(module, "rope_pool_fused", bind_rope_pool_fused);
   define_op(module, "apply_rotary", bind_apply_rotary);

@@ -1,6 +1,9 @@
 #include "csrc/ops/rope/plan.h"
 
 #include "csrc/core/planning.h"
+#include "csrc/core/tuning.h"
+#include "csrc/mlx_compat/buffers.h"
+#include "kernels/paged/address.h"
 
 namespace mlx_fused::rope {
 namespace {
@@ -12,9 +15,9 @@ constexpr uint32_t kThreads = 128;
 constexpr uint32_t kNoteBytes = 2 * sizeof(float);
 constexpr uint32_t kRowBytes = 2 * kChunkBytes;
 
-// A thread takes more heads, and so computes fewer angles, only while this many threads remain to
-// fill a GPU.
-constexpr uint64_t kThreadsToFill = 1 << 15;
+// A thread takes more heads, and so computes fewer angles, only while this many threads remain for
+// each core.
+constexpr uint64_t kThreadsPerCore = 256;
 
 struct PartBindings {
   RopeBuffer in;
@@ -108,16 +111,17 @@ uint32_t cell_bytes(const Part& part) {
 
 bool shares_heads(const Part& part) { return cell_bytes(part) > 0; }
 
-uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t most) {
+uint32_t choose_heads_per_thread(uint64_t lanes_in_call, uint32_t most, const Backend& backend) {
   if (const uint32_t forced = tuning().heads_per_thread) {
     return std::bit_floor(std::min(forced, most));
   }
-  return uint32_t(std::bit_floor(std::clamp<uint64_t>(lanes_in_call / kThreadsToFill, 1, most)));
+  const uint64_t to_fill = kThreadsPerCore * cores_to_fill(backend);
+  return uint32_t(std::bit_floor(std::clamp<uint64_t>(lanes_in_call / to_fill, 1, most)));
 }
 
 // Nothing here but the split into bundles depends on the number of tokens, and no sum crosses a
 // bundle's heads, so a token's bits do not depend on its batch.
-void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, uint32_t max_threadgroup_bytes) {
+void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, const Backend& backend) {
   uint64_t lanes_per_token = 0;
   uint32_t lanes[kParts];
   plan.threads = kThreads;
@@ -135,10 +139,10 @@ void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, uint32_t max_thr
   uint32_t most = kMaxHeadsPerThread;
   for (const Part& part : plan.args.parts) {
     if (shares_heads(part)) {
-      most = std::min(most, max_threadgroup_bytes / (plan.threads * cell_bytes(part)));
+      most = std::min(most, backend.max_threadgroup_bytes() / (plan.threads * cell_bytes(part)));
     }
   }
-  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, most);
+  const uint32_t heads = choose_heads_per_thread(lanes_per_token * tokens, most, backend);
   plan.options.heads_per_thread = heads;
   const uint32_t cells = heads * plan.threads;
   plan.args.first_row_chunk = cells * kNoteBytes / kChunkBytes;
@@ -160,12 +164,24 @@ void plan_grid(RopePlan& plan, uint32_t tokens, uint32_t width, uint32_t max_thr
   plan.split = tuning().split;
 }
 
-}  // namespace
-
-Tuning& tuning() {
-  static Tuning forced;
-  return forced;
+// Takes the element of an array that has only one, if the host can read it, in place of the array.
+int64_t take_if_known(IndexArray& index, const mx::array* x) {
+  if (!x || x->size() != 1 || !is_tiny_and_known(*x)) {
+    return 0;
+  }
+  const int64_t element = read_index(x->data<uint8_t>(), index, 0);
+  index.type = kNoIndex;
+  return element;
 }
+
+void take_lone_token(LocateArgs& a, const RopeArrays& arrays, uint32_t angles) {
+  if (angles != kTurnsAxes) {
+    a.first_position = take_if_known(a.positions, arrays[kPositions]);
+  }
+  a.first_index = uint32_t(std::min<uint64_t>(take_if_known(a.slots, arrays[kSlots]), kNowhere));
+}
+
+}  // namespace
 
 LocateArgs plan_locate(
     const RopeArrays& arrays, uint32_t tokens, uint32_t blocks, uint32_t block_size) {
@@ -206,6 +222,9 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
   args.locate = plan_locate(arrays, tokens, blocks, block_size);
   args.locate.first_position = call.first_position;
   args.locate.first_index = call.first_index;
+  if (call.locator() == kListed) {
+    take_lone_token(args.locate, arrays, call.settings.source);
+  }
 
   Options& options = plan.options;
   Alignment alignment(backend);
@@ -229,8 +248,8 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
   }
   options.access = alignment.access();
   options.only_part = kParts;
-  if (const uint32_t bytes = backend.max_threadgroup_bytes()) {
-    plan_grid(plan, tokens, width_of(lead), bytes);
+  if (backend.max_threadgroup_bytes() > 0) {
+    plan_grid(plan, tokens, width_of(lead), backend);
   }
   return plan;
 }

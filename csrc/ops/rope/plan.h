@@ -1,20 +1,10 @@
 // Chooses a call's arguments, vector width, grid and path from shapes, strides and alignment.
 #pragma once
 
-#include <atomic>
-
 #include "csrc/backend/backend.h"
 #include "csrc/ops/rope/call.h"
 
 namespace mlx_fused::rope {
-
-// Choices that tests and benchmarks can force. They are read when an op is evaluated.
-struct Tuning {
-  std::atomic<bool> split = false;
-  std::atomic<uint32_t> heads_per_thread = 0;  // Zero leaves it to the plan.
-};
-
-Tuning& tuning();
 
 struct RopePlan {
   RopeArgs args;

@@ -87,6 +87,31 @@ MF_FUNC Run<T, kLength> read_whole(const MF_DEVICE typename T::Bits* from) {
   return run;
 }
 
+// The same for a run of a row that other lanes read too, and that the kernel does not write. On
+// CUDA, the first load that misses the cache then brings in the 256 bytes around it.
+template <typename T, uint32_t kLength>
+MF_FUNC Run<T, kLength> stream_whole(const MF_DEVICE typename T::Bits* from) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  Run<T, kLength> run;
+  uint32_t* w = run.words;
+  if constexpr (Run<T, kLength>::kWords == 1) {
+    asm("ld.global.L2::256B.u32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  } else if constexpr (Run<T, kLength>::kWords == 2) {
+    asm("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else {
+    MF_UNROLL
+    for (uint32_t i = 0; i < Run<T, kLength>::kWords; i += 4) {
+      asm("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])
+          : "l"(reinterpret_cast<const uint32_t*>(from) + i));
+    }
+  }
+  return run;
+#else
+  return read_whole<T, kLength>(from);
+#endif
+}
+
 // Reads the first `count` elements, and zeroes the rest.
 template <typename T, uint32_t kLength>
 MF_FUNC Run<T, kLength> read_elements(

@@ -11,11 +11,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from .._backends import Variant
 from .._integrations.mlx_lm import commands as lm_commands
 from . import info
 from .bench import models, report, timing
 
-_OPS_FLAGS = ("ops", "tokens", "heads_per_thread")
+_PLAN_FLAGS = ("cores", "heads_per_thread", "most_spans", "most_workers")
+_OPS_FLAGS = ("ops", "tokens", *_PLAN_FLAGS)
 _MODEL_FLAGS = ("prompt", "batch", "kv_bits")
 
 
@@ -90,13 +92,16 @@ def _bench_ops(options: argparse.Namespace, facts: dict[str, Any]) -> None:
     print(
         f"\nStreaming rate: {rate:.1f} GB/s. Times are per call, in bfloat16, with graph building."
     )
+    choices = {name: value for name in _PLAN_FLAGS if (value := getattr(options, name))}
+    if choices:
+        print("Forced:", ", ".join(f"{name} {value}" for name, value in choices.items()))
     print(report.HEADER, flush=True)
     sizes = options.tokens or ([1, 8, 64, 512, 4096] if timing.on_gpu() else [1, 64, 512])
     work = [(op, tokens) for op in options.ops or report.CONTESTS for tokens in sizes]
     results = []
     for done, (op, tokens) in enumerate(work):
         _progress(f"[{done + 1}/{len(work)}] {op}, {tokens} tokens")
-        results.append(report.measure(op, tokens, options.heads_per_thread))
+        results.append(report.measure(op, tokens, Variant(**choices)))
         _progress("")
         print(report.row(results[-1]), flush=True)
     if options.json:
@@ -151,7 +156,11 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument_group("ops").add_argument
     add("--ops", nargs="+", choices=ops, metavar="OP", help=", ".join(ops))
     add("--tokens", nargs="+", type=_count(1, 1 << 17), metavar="N", help="batch sizes to time")
-    add("--heads-per-thread", type=int, choices=(1, 2, 4), default=0, help="force this on a GPU")
+    add = bench.add_argument_group("choices to force on the ops' plans").add_argument
+    add("--cores", type=_count(1, 1024), metavar="N", help="plan for a device with this many")
+    add("--heads-per-thread", type=int, choices=(1, 2, 4), help="in the RoPE ops on a GPU")
+    add("--most-spans", type=_count(8, 4096), metavar="N", help="parts of a long sequence")
+    add("--most-workers", type=_count(1, 4096), metavar="N", help="for a sequence's KV head")
     add = bench.add_argument_group("a whole model: stock, accelerated and paged").add_argument
     add("--model", metavar="PATH_OR_REPO", help="anything that mlx-lm loads")
     add("--prompt", type=_count(2, 1 << 20), metavar="N", help="tokens in the longest prompt")

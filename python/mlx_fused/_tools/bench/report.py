@@ -1,7 +1,7 @@
 """Runs contests, and shows the results as a table or a plot."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -38,15 +38,13 @@ class Result:
         return self.moved_bytes / self.fused / 1e3
 
 
-def measure(op: str, tokens: int, heads_per_thread: int = 0) -> Result:
+def measure(op: str, tokens: int, choices: Variant) -> Result:
     contest = CONTESTS[op](tokens)
     steps = {"fused": contest.fused, "one op": one_op(contest.chain), **contest.stock}
-    if heads_per_thread:
-        steps["fused"] = forced(contest.fused, Variant(heads_per_thread=heads_per_thread))
+    if choices != Variant():
+        steps["fused"] = forced(contest.fused, choices)
     if on_gpu() and contest.has_split_path:
-        steps["split"] = forced(
-            contest.fused, Variant(split=True, heads_per_thread=heads_per_thread)
-        )
+        steps["split"] = forced(contest.fused, replace(choices, split=True))
     times, moved = microseconds(steps, contest.chain.layers), contest.chain.moved
     del contest, steps
     mx.clear_cache()

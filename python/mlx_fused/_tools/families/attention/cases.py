@@ -21,19 +21,28 @@ def _batches() -> Named:
     yield "mixed", MIXED
     small = Call(heads=(1, 1), size=32)
     yield "around a block and a step", replace(small, lengths=(1, 15, 16, 17, 63, 64, 65))
-    yield "around a span", replace(small, lengths=(255, 256, 257, 385))
-    yield "where spans grow", replace(small, lengths=(1024, 1025, 1537, 4096, 4097))
-    yield "around a span of two queries", replace(small, lengths=(256, 257), queries=(2, 2))
+    # The spans of small heads are twice as long.
+    for call in (small, larger := replace(small, size=72)):
+        for name, lengths in (
+            ("around a span", (255, 256, 257, 385)),
+            ("where spans grow", (1024, 1025, 1537, 4096, 4097)),
+        ):
+            yield f"{name}, size {call.size}", replace(call, lengths=lengths)
+    yield "around a span of two queries", replace(larger, lengths=(256, 257), queries=(2, 2))
     yield (
         "around the fewest queries of a prompt",
         replace(small, lengths=(80, 80), queries=(16, 17)),
     )
     yield "verification, split", replace(LONG, lengths=(1100, 600), queries=(4, 2))
     # One threadgroup merges both queries in turn, and needs more than one SIMD group for each.
-    yield "more queries than the mean, split", replace(small, lengths=(8300, 5), queries=(2, 0))
+    yield "more queries than the mean, split", replace(larger, lengths=(8300, 5), queries=(2, 0))
     yield "one long among short", replace(small, lengths=(3, 2500, 1, 70))
     yield "a whole prompt", Call((150,), (150,), heads=(2, 1))
     yield "short prompts", replace(small, lengths=(17, 30, 18, 9), queries=(17, 19, 18, 1))
+    yield (
+        "a prompt in the launch for decoding",
+        replace(small, lengths=(9, 300, 600, 1, 4), queries=(1, 17, 1, 1, 0), width=700),
+    )
     yield "not causal", replace(MIXED, causal=False)
     yield "left padding", replace(MIXED, starts=(33, 38, 75, -4))
     yield "left padding, not causal", replace(MIXED, starts=(1, 40, 64, 2), causal=False)

@@ -9,15 +9,17 @@ from typing import Any
 import mlx.core as mx
 
 from ...._ops import paged_attention
-from ...bench.timing import Chain, Contest, normal
+from ...bench.timing import Chain, Contest, normal, on_gpu
 
-HEADS, KV_HEADS, SIZE, BLOCK_SIZE, GROUP_SIZE = 32, 8, 128, 16, 64
+GROUP_SIZE = 64
 DTYPE = mx.bfloat16
 
 # A larger batch has shorter sequences, so that a Mac with 8 GB can hold its pools.
 _MOST_SEQUENCES = 32
 
-sdpa = partial(mx.fast.scaled_dot_product_attention, scale=SIZE**-0.5)
+
+def sdpa(q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
 
 
 @dataclass
@@ -27,22 +29,28 @@ class Workload:
     new: int
     lengths: Sequence[int]
     bits: int | None = None  # Of quantized pools.
+    heads: int = 32
+    kv_heads: int = 8
+    size: int = 128
+    block_size: int = 16
+    spare_blocks: int = 0  # In the pools, but in no sequence.
 
     def __post_init__(self) -> None:
-        used = [-(-length // BLOCK_SIZE) for length in self.lengths]
-        order = mx.random.permutation(sum(used)).astype(mx.int32)
+        used = [-(-length // self.block_size) for length in self.lengths]
+        blocks = sum(used) + self.spare_blocks
+        order = mx.random.permutation(blocks).astype(mx.int32)
         self.blocks = [order[a:b] for a, b in pairwise(accumulate(used, initial=0))]
         self.table = mx.stack([mx.pad(own, (0, max(used) - own.size)) for own in self.blocks])
         self.kv_lens = mx.array([*self.lengths])
         self.cu_seqlens = mx.arange(len(used) + 1) * self.new if self.new > 1 else None
-        self.q = normal(len(used) * self.new, HEADS, SIZE, dtype=DTYPE)
+        self.q = normal(len(used) * self.new, self.heads, self.size, dtype=DTYPE)
         bits = self.bits + 32 / GROUP_SIZE if self.bits else 16
-        self.chain = Chain(int(sum(self.lengths) * 2 * KV_HEADS * SIZE * bits / 8))
-        self.pools = [[self._pool(sum(used)) for _ in "kv"] for _ in range(self.chain.sets)]
+        self.chain = Chain(int(sum(self.lengths) * 2 * self.kv_heads * self.size * bits / 8))
+        self.pools = [[self._pool(blocks) for _ in "kv"] for _ in range(self.chain.sets)]
         mx.eval(self.blocks, self.table, self.kv_lens, self.cu_seqlens)
 
     def _pool(self, blocks: int) -> Any:
-        pool: Any = normal(blocks, BLOCK_SIZE, KV_HEADS, SIZE, dtype=DTYPE)
+        pool: Any = normal(blocks, self.block_size, self.kv_heads, self.size, dtype=DTYPE)
         if self.bits:
             mx.eval(pool := mx.quantize(pool, GROUP_SIZE, self.bits))
         return pool
@@ -92,4 +100,13 @@ def decoding(tokens: int, bits: int | None = None) -> Contest:
     ).contest()
 
 
-CONTESTS = {"attention": decoding, "attention_8bit": partial(decoding, bits=8)}
+def long_decoding(tokens: int) -> Contest:
+    """The sequences share out 64,000 keys, or 4,000 on the CPU, where the gather is slow."""
+    return Workload(1, [(64_000 if on_gpu() else 4000) // tokens + 1] * tokens).contest()
+
+
+CONTESTS = {
+    "attention": decoding,
+    "attention_8bit": partial(decoding, bits=8),
+    "attention_long": long_decoding,
+}

@@ -75,6 +75,12 @@ using MTLFCList = std::vector<std::tuple<const void*, MTL::DataType, NS::UIntege
 
 class Device {
  public:
+  // MLX reads the same variable.
+  std::string get_architecture() const {
+    const char* name = std::getenv("MLX_METAL_GPU_ARCH");
+    return name ? name : "applegpu_g13g";
+  }
+
   MTL::Library* get_library(const std::string& name, const std::string& path) {
     std::ostringstream text;
     text << std::ifstream(path).rdbuf();
