@@ -1,10 +1,13 @@
-"""paged_attention against FlashInfer and against stock MLX, in microseconds a layer.
+"""paged_attention against its peers and against stock MLX, in microseconds a layer.
 
-"kernel" replays a CUDA graph, and so leaves out the host's work and FlashInfer's planning.
-FlashInfer is optional: pip install torch flashinfer-python
-"wall" includes building the graph, and runs on any device. "gather" copies the sequences out of
-their pools, as a paged engine has to with stock MLX. "padded" reads a cache that is padded to the
-longest sequence, as mlx-lm does.
+kernel   replays a CUDA graph, and so leaves out the host's work and FlashInfer's planning.
+         FlashInfer is optional: pip install torch flashinfer-python
+shapes   does the same for other heads and blocks, as a share of the streaming rate.
+wall     includes building the graph, and runs on any device. "gather" copies the sequences out of
+         their pools, as a paged engine has to with stock MLX. "padded" reads a cache that is padded
+         to the longest sequence, as mlx-lm does.
+torch    runs on the CPU, against PyTorch in float32 on contiguous keys: pip install torch
+scaling  shows time and memory with ten times the sequences, the keys or the pool.
 """
 
 import argparse
@@ -16,15 +19,7 @@ import mlx.core as mx
 
 import replay
 from mlx_fused._tools.bench.timing import microseconds, normal, on_gpu, streaming_rate
-from mlx_fused._tools.families.attention.contests import (
-    BLOCK_SIZE,
-    DTYPE,
-    HEADS,
-    KV_HEADS,
-    SIZE,
-    Workload,
-    sdpa,
-)
+from mlx_fused._tools.families.attention.contests import DTYPE, Workload, sdpa
 
 # The new tokens of each sequence, and the lengths with them.
 ROWS = {
@@ -36,6 +31,17 @@ ROWS = {
     "verify 4, 8 x 8k": (4, [8000] * 8),
     "prompt 512 on 8k": (512, [8000]),
     "prompt 4k": (4096, [4096]),
+}
+DECODING = [name for name, (new, _) in ROWS.items() if new == 1]
+
+SHAPES: dict[str, dict[str, int]] = {
+    "head size 64": {"size": 64},
+    "head size 256": {"size": 256},
+    "1 head to a KV head": {"heads": 8},
+    "7 heads to a KV head": {"heads": 56},
+    "16 heads to a KV head": {"heads": 128},
+    "blocks of 1": {"block_size": 1},
+    "blocks of 256": {"block_size": 256},
 }
 
 
@@ -52,9 +58,9 @@ def flashinfer_time(work: Workload) -> float:
         torch.arange(len(used)) * work.new,
         used.cumsum(0),
         torch.tensor(mx.concatenate(work.blocks).tolist()),
-        (lengths - 1) % BLOCK_SIZE + 1,
+        (lengths - 1) % work.block_size + 1,
     )
-    sizes = HEADS, KV_HEADS, SIZE, BLOCK_SIZE
+    sizes = work.heads, work.kv_heads, work.size, work.block_size
     wrapper.plan(
         *(x.int().cuda() for x in tables), *sizes, causal=work.new > 1, q_data_type=torch.bfloat16
     )
@@ -92,16 +98,27 @@ def kernel_table(rows: Sequence[str]) -> None:
     print(f"A window of 1,024 on 128k keys: {window:.1f}. 1,024 keys: {whole:.1f}.")
 
 
+def shapes_table(rows: Sequence[str]) -> None:
+    timer, rate = replay.KernelTimer(), streaming_rate()
+    print(f"\nThe kernels alone, as a share of {rate:.0f} GB/s.")
+    print(" " * 22 + "".join(f"{name:>12}" for name in rows))
+    for shape, sizes in SHAPES.items():
+        works = (Workload(*ROWS[name], **sizes) for name in rows)
+        shares = [work.chain.moved / kernel_time(timer, work) / 1e3 / rate for work in works]
+        print(f"{shape:<22}" + "".join(f"{share:>12.0%}" for share in shares), flush=True)
+        mx.clear_cache()
+
+
 def padded(work: Workload) -> Callable[[], mx.array]:
     batch, longest = len(work.lengths), max(work.lengths)
-    shape = batch, KV_HEADS, longest // 256 * 256 + 256, SIZE
+    shape = batch, work.kv_heads, longest // 256 * 256 + 256, work.size
     # As many sets as hold as much as the pools do.
     sets = max(len(work.pools) * sum(work.lengths) // (batch * longest), 2)
     caches = [[normal(*shape, dtype=DTYPE)[:, :, :longest] for _ in "kv"] for _ in range(sets)]
     mask = "causal" if work.new > 1 else None
     if min(work.lengths) < longest:
         mask = mx.arange(longest) >= longest - mx.array(work.lengths).reshape(-1, 1, 1, 1)
-    first = normal(batch, HEADS, work.new, SIZE, dtype=DTYPE)
+    first = normal(batch, work.heads, work.new, work.size, dtype=DTYPE)
 
     def step() -> mx.array:
         q = first
@@ -112,13 +129,13 @@ def padded(work: Workload) -> Callable[[], mx.array]:
     return step
 
 
-def extra_memory(work: Workload) -> float:
-    """What one call allocates, as a share of the K and V that it reads."""
+def extra_memory(work: Workload) -> int:
+    """The bytes that one call allocates."""
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(work.layer(work.q, 0))
-    return (mx.get_peak_memory() - before) / work.chain.moved
+    return mx.get_peak_memory() - before
 
 
 def wall_table(rows: Sequence[str]) -> None:
@@ -132,23 +149,87 @@ def wall_table(rows: Sequence[str]) -> None:
         times = microseconds(steps, work.chain.layers)
         ours = times.pop("ours")
         stock = "".join(f"{time:>11.1f}{time / ours:>7.2f}" for time in times.values())
-        print(f"{name:<18}{ours:>9.1f}{stock}{extra_memory(work):>14.1%}", flush=True)
+        share = extra_memory(work) / work.chain.moved
+        print(f"{name:<18}{ours:>9.1f}{stock}{share:>14.1%}", flush=True)
         del work, steps
         mx.clear_cache()
 
 
+def torch_steps(work: Workload) -> dict[str, Callable[[], tuple[()]]]:
+    """With PyTorch's own grouping, and with a KV head's query heads as the rows of one query."""
+    import torch
+
+    same = len(set(work.lengths)) == 1
+    batches = [(len(work.lengths), work.lengths[0])] if same else [(1, n) for n in work.lengths]
+    sets = [
+        [[torch.randn(b, work.kv_heads, n, work.size) for _ in "kv"] for b, n in batches]
+        for _ in work.pools
+    ]
+
+    def step(heads: int) -> tuple[()]:
+        q = torch.randn(batches[0][0], heads, work.heads // heads, work.size)
+        for index in range(work.chain.layers):
+            for k, v in sets[index % len(sets)]:
+                torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        return ()
+
+    return {"grouped": partial(step, work.heads), "folded": partial(step, work.kv_heads)}
+
+
+def torch_table(rows: Sequence[str]) -> None:
+    mx.set_default_device(mx.Device(mx.cpu))
+    print(f"\nOn the CPU.\n{'':<18}{'ours':>9}{'grouped':>10}{'folded':>10}{'ours / best':>13}")
+    for name in rows:
+        work = Workload(*ROWS[name])
+        ours, *peers = microseconds(
+            {"ours": work.fused, **torch_steps(work)}, work.chain.layers
+        ).values()
+        times = "".join(f"{time:>10.0f}" for time in peers)
+        print(f"{name:<18}{ours:>9.0f}{times}{ours / min(peers):>13.2f}", flush=True)
+        del work
+        mx.clear_cache()
+
+
+def scaling_table() -> None:
+    sequences, keys = (32, 2000) if on_gpu() else (4, 2000)
+    larger = {
+        "sequences": partial(Workload, 1, [keys] * 10 * sequences),
+        "keys": partial(Workload, 1, [10 * keys] * sequences),
+        "pool": partial(Workload, 1, [keys] * sequences, spare_blocks=9 * sequences * keys // 16),
+    }
+    base = Workload(1, [keys] * sequences)
+    print(f"\nAgainst {sequences} x {keys}.\n{'ten times the':<14}{'time':>8}{'memory':>8}")
+    for name, make in larger.items():
+        work = make()
+        own, usual = microseconds({"own": work.fused, "base": base.fused}, 1).values()
+        time = own / work.chain.layers / (usual / base.chain.layers)
+        print(f"{name:<14}{time:>8.2f}{extra_memory(work) / extra_memory(base):>8.2f}", flush=True)
+        del work
+        mx.clear_cache()
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=("kernel", "wall"))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("table", choices=("kernel", "shapes", "wall", "torch", "scaling"))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, metavar="ROW")
     parser.add_argument("--no-build", action="store_true", help=f"use {replay.LIBRARY} as it is")
     options = parser.parse_args()
     print(mx.device_info()["device_name"])
-    if options.table == "wall":
-        return wall_table(options.rows)
-    if not options.no_build:
+    if options.table in ("kernel", "shapes") and not options.no_build:
         replay.build()
-    return kernel_table(options.rows)
+    match options.table:
+        case "kernel":
+            kernel_table(options.rows or [*ROWS])
+        case "shapes":
+            shapes_table(options.rows or ["1 x 128k", "32 x 2k", "32 ragged"])
+        case "wall":
+            wall_table(options.rows or [*ROWS])
+        case "torch":
+            torch_table([name for name in options.rows or ROWS if name in DECODING])
+        case "scaling":
+            scaling_table()
 
 
 if __name__ == "__main__":
