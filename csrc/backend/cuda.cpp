@@ -3,6 +3,7 @@
 #include "csrc/mlx_compat/cuda.h"
 
 #include <array>
+#include <map>
 
 #include "csrc/backend/backend.h"
 #include "csrc/backend/entries.h"
@@ -15,9 +16,9 @@ namespace {
 constexpr const CudaEntry* kTables[] = MF_TABLES(cuda_entries);
 
 // MLX links a CUDA runtime of its own, which does not know this library's host symbols.
-CUfunction function_of(const CudaEntry& entry, ElementType type, const void* constants) {
+CUfunction load_function(const void* symbol) {
   cudaFunction_t function = nullptr;
-  const cudaError_t error = cudaGetFuncBySymbol(&function, entry.choose(type, constants));
+  const cudaError_t error = cudaGetFuncBySymbol(&function, symbol);
   if (error != cudaSuccess) {
     throw std::runtime_error(
         std::string("[mlx_fused] A CUDA kernel failed to load: ") + cudaGetErrorString(error) +
@@ -27,8 +28,19 @@ CUfunction function_of(const CudaEntry& entry, ElementType type, const void* con
   return function;
 }
 
-CUfunction function_of(const Launch& launch) {
-  return function_of(find_entry(kTables, launch.kernel), launch.type, launch.constants.data());
+const void* symbol_of(const Launch& launch) {
+  return find_entry(kTables, launch.kernel).choose(launch.type, launch.constants.data());
+}
+
+// Asking CUDA each time would take several percent of a small call. MLX has made `device` current.
+CUfunction function_of(const Launch& launch, int device) {
+  thread_local std::map<std::pair<const void*, int>, CUfunction> known;
+  const void* symbol = symbol_of(launch);
+  CUfunction& function = known[{symbol, device}];
+  if (!function) {
+    function = load_function(symbol);
+  }
+  return function;
 }
 
 dim3 as_dim3(Size size) { return {size.x, size.y, size.z}; }
@@ -83,7 +95,7 @@ class CudaBackend : public Backend {
 
   std::string describe() override {
     const uint32_t constants[kMaxConstants] = {};
-    function_of(kTables[0][0], ElementType::float32, constants);
+    load_function(kTables[0][0].choose(ElementType::float32, constants));
     return "compiled with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
         std::to_string(CUDART_VERSION % 1000 / 10);
   }
@@ -108,8 +120,8 @@ class CudaBackend : public Backend {
   }
 
   void launch(const Launch& launch, mx::Stream stream) override {
-    const CUfunction function = function_of(launch);
     auto&& encoder = mlx_fused::get_command_encoder(stream);
+    const CUfunction function = function_of(launch, stream.device.index);
     std::array<void*, kMaxBindings> buffers = {};
     for (size_t i = 0; i < launch.bindings.size(); ++i) {
       if (const mx::array* x = launch.bindings[i].array) {
@@ -138,7 +150,7 @@ extern "C" [[gnu::visibility("default")]] Backend* mlx_fused_create_backend(cons
 
 // For benchmarks/replay.cu, which launches the kernels itself.
 extern "C" [[gnu::visibility("default")]] CUfunction mlx_fused_cuda_function(const Launch& launch) {
-  return function_of(launch);
+  return load_function(symbol_of(launch));
 }
 
 }  // namespace mlx_fused
