@@ -69,6 +69,8 @@ enum : uint32_t {
   kMergers = kMaxThreads / kSimdWidth,  // Its SIMD groups, at most.
   kSpansAtOnce = 8,
   kPartialBytes = 24,  // What each of its threads has of threadgroup memory.
+  // The CPU's queries and sums for this many columns stay in its second-level cache.
+  kCpuColumns = 64,
 };
 
 struct Options {

@@ -15,6 +15,9 @@ using namespace cpu;
 // Few enough rows of V to stay in the nearest cache beside the sums.
 constexpr uint32_t kValuesAtOnce = 16;
 
+// Few enough KV heads for a step of their rows to stay in the second-level cache.
+constexpr uint32_t kHeadsAtOnce = 8;
+
 constexpr uint32_t blocks_for(uint32_t size) { return (size + kBlock - 1) / kBlock; }
 
 template <typename T>
@@ -49,52 +52,71 @@ MF_FUNC Row<Float32> as_row(const float* data) {
   return {reinterpret_cast<const uint32_t*>(data), 1};
 }
 
-// Does tasks, one after another, in memory of its own.
+// Does tasks, one after another, in memory of its own. It does each for up to `most_heads`
+// neighbouring KV heads at once, since their rows lie side by side in most pools.
 template <typename T>
 class Attender {
  public:
-  Attender(const Buffers<T>& b, const Args& a, Options options)
+  Attender(const Buffers<T>& b, const Args& a, Options options, uint32_t most_heads)
       : b_(b),
         a_(a),
         capped_(options.capped),
         k_blocks_(blocks_for(a.k_size)),
         v_blocks_(blocks_for(a.v_size)),
-        queries_(a.share.columns * k_blocks_),
-        sums_(a.share.columns * v_blocks_),
+        queries_(most_heads * a.share.columns * k_blocks_),
+        sums_(most_heads * a.share.columns * v_blocks_),
         rows_(larger(2 * k_blocks_, kValuesAtOnce * v_blocks_)),
-        scores_(a.share.columns * kStepKeys),
-        softmax_(a.share.columns) {}
+        scores_(most_heads * a.share.columns * kStepKeys),
+        softmax_(most_heads * a.share.columns) {}
 
-  void run(const Task& task) {
-    const HeadReader<T> keys = {b_.k_pool, a_.k_pool, task.kv_head, a_.k_size};
-    const HeadReader<T> values = {b_.v_pool, a_.v_pool, task.kv_head, a_.v_size};
-    begin(task);
+  // For `heads` KV heads, from the task's own on.
+  void run(const Task& task, uint32_t heads) {
+    begin(task, heads);
     Place places[2 * kStepKeys];  // Of this step and the next.
     find_places(places + kStepKeys, task, task.keys.begin);
+    Prefetcher<T> first = {keys_of(task.kv_head), heads, places + kStepKeys};
+    for (uint32_t row = 0; row < heads * kStepKeys; ++row) {
+      first.next();
+    }
     for (uint32_t key = task.keys.begin; key < task.keys.end; key += kStepKeys) {
       std::memcpy(places, places + kStepKeys, kStepKeys * sizeof(Place));
       find_places(places + kStepKeys, task, key + kStepKeys);
       const uint32_t count = smaller(kStepKeys, task.keys.end - key);
-      multiply_keys(keys, values, places, count);
-      weigh(task, places, key);
-      add_values(keys, values, places, count);
+      Prefetcher<T> values = {values_of(task.kv_head), heads, places};
+      for (uint32_t head = 0; head < heads; ++head) {
+        multiply_keys(keys_of(task.kv_head + head), head * columns_, places, count, values);
+      }
+      weigh(task, heads, places, key);
+      Prefetcher<T> keys = {keys_of(task.kv_head), heads, places + kStepKeys};
+      for (uint32_t head = 0; head < heads; ++head) {
+        add_values(values_of(task.kv_head + head), head * columns_, places, count, keys);
+      }
     }
-    write_results(task);
+    write_results(task, heads);
   }
 
  private:
-  void begin(const Task& task) {
+  HeadReader<T> keys_of(uint32_t head) const { return {b_.k_pool, a_.k_pool, head, a_.k_size}; }
+  HeadReader<T> values_of(uint32_t head) const { return {b_.v_pool, a_.v_pool, head, a_.v_size}; }
+
+  // The columns of each KV head follow those of the one before.
+  Column column_at(const Task& task, uint32_t c) const {
+    Column column = column_of(a_, task, task.columns.begin + c % columns_);
+    column.head += c / columns_ * a_.group.value;
+    return column;
+  }
+
+  void begin(const Task& task, uint32_t heads) {
     columns_ = task.columns.end - task.columns.begin;
-    for (uint32_t c = 0; c < columns_; ++c) {
-      const Column column = column_of(a_, task, task.columns.begin + c);
-      const Row<T> row(b_.q + query_offset(a_, task.sequence, column), a_.q_feature);
+    for (uint32_t c = 0; c < heads * columns_; ++c) {
+      const Row<T> row(b_.q + query_offset(a_, task.sequence, column_at(task, c)), a_.q_feature);
       for_blocks(a_.k_size, row.stride == 1, [&](uint32_t at, auto count) {
         queries_[c * k_blocks_ + at / kBlock] = row.load(at, count);
       });
       softmax_[c] = {lowest_peak(), 0.0f};
     }
-    std::memset(sums_.data(), 0, columns_ * v_blocks_ * sizeof(Block));
-    std::memset(scores_.data(), 0, columns_ * kStepKeys * sizeof(float));
+    std::memset(sums_.data(), 0, heads * columns_ * v_blocks_ * sizeof(Block));
+    std::memset(scores_.data(), 0, heads * columns_ * kStepKeys * sizeof(float));
   }
 
   void find_places(Place* places, const Task& task, uint32_t first) const {
@@ -104,30 +126,35 @@ class Attender {
   }
 
   void multiply_keys(
-      const HeadReader<T>& keys, const HeadReader<T>& values, const Place* places, uint32_t count) {
+      const HeadReader<T>& keys,
+      uint32_t first_column,
+      const Place* places,
+      uint32_t count,
+      Prefetcher<T>& ahead) {
+    const Block* queries = &queries_[first_column * k_blocks_];
+    float* scores = &scores_[first_column * kStepKeys];
     for (uint32_t k = 0; k < count; k += 2) {
       for (uint32_t i = 0; i < 2; ++i) {
-        values.prefetch_row(places[k + i]);
+        ahead.next();
         keys.read_row(&rows_[i * k_blocks_], places[k + i]);
       }
       for_column_groups(columns_, [&](uint32_t c, auto group) {
         dot_with_two<decltype(group)::value>(
-            &scores_[c * kStepKeys + k], kStepKeys, &queries_[c * k_blocks_], rows_.data(),
+            scores + c * kStepKeys + k, kStepKeys, queries + c * k_blocks_, rows_.data(),
             k_blocks_);
       });
     }
   }
 
   // Turns the products of the step at `first_key` into weights.
-  void weigh(const Task& task, const Place* places, uint32_t first_key) {
+  void weigh(const Task& task, uint32_t heads, const Place* places, uint32_t first_key) {
     constexpr uint32_t kVectors = kStepKeys / kLanes;
     uint32_t keys[kStepKeys];
     for (uint32_t k = 0; k < kStepKeys; ++k) {
       keys[k] = places[k].block == kNowhere ? kNowhere : first_key + k;
     }
-    for (uint32_t c = 0; c < columns_; ++c) {
-      const uint32_t query = divide(task.columns.begin + c, a_.group);
-      const Range seen = seen_by(a_.batch, task.sequence, query);
+    for (uint32_t c = 0; c < heads * columns_; ++c) {
+      const Range seen = seen_by(a_.batch, task.sequence, column_at(task, c).query);
       float* own = &scores_[c * kStepKeys];
       Floats scores[kVectors];
       Floats highest = Vector::splat(lowest_peak());
@@ -158,23 +185,29 @@ class Attender {
   }
 
   void add_values(
-      const HeadReader<T>& keys, const HeadReader<T>& values, const Place* places, uint32_t count) {
+      const HeadReader<T>& values,
+      uint32_t first_column,
+      const Place* places,
+      uint32_t count,
+      Prefetcher<T>& ahead) {
+    Block* sums = &sums_[first_column * v_blocks_];
+    const float* weights = &scores_[first_column * kStepKeys];
     for (uint32_t first = 0; first < count; first += kValuesAtOnce) {
       for (uint32_t k = 0; k < kValuesAtOnce; ++k) {
-        keys.prefetch_row(places[kStepKeys + first + k]);
+        ahead.next();
         values.read_row(&rows_[k * v_blocks_], places[first + k]);
       }
       for_column_groups(columns_, [&](uint32_t c, auto group) {
         add_weighted<decltype(group)::value, kValuesAtOnce>(
-            &sums_[c * v_blocks_], &scores_[c * kStepKeys + first], kStepKeys, rows_.data(),
+            sums + c * v_blocks_, weights + c * kStepKeys + first, kStepKeys, rows_.data(),
             v_blocks_);
       });
     }
   }
 
-  void write_results(const Task& task) const {
-    for (uint32_t c = 0; c < columns_; ++c) {
-      const Column column = column_of(a_, task, task.columns.begin + c);
+  void write_results(const Task& task, uint32_t heads) const {
+    for (uint32_t c = 0; c < heads * columns_; ++c) {
+      const Column column = column_at(task, c);
       if (task.spans == 1) {
         write_output(b_, a_, task.sequence, column, softmax_[c], &sums_[c * v_blocks_]);
       } else {
@@ -198,15 +231,17 @@ class Attender {
   Scratch<Softmax> softmax_;
 };
 
-// A unit is a worker. Those of one sequence are neighbours.
+// A unit is a worker. Those that differ only in their KV head are neighbours.
 template <typename T>
 void attend(const Buffers<T>& b, const Args& a, Options options, uint32_t begin, uint32_t end) {
-  Attender<T> attender(b, a, options);
+  const uint32_t most_heads = smaller(kCpuColumns / a.share.columns, kHeadsAtOnce);
+  Attender<T> attender(b, a, options, most_heads);
   const uint32_t workers = a.share.workers * a.kv_heads.value;
-  for (uint32_t unit = begin; unit < end; ++unit) {
+  for (uint32_t unit = begin, heads; unit < end; unit += heads) {
     Worker worker = find_worker(b.indices, a, unit % workers, unit / workers);
+    heads = smaller(smaller(a.kv_heads.value - worker.kv_head, end - unit), most_heads);
     for (Task task; next_task(task, worker, b.indices, a);) {
-      attender.run(task);
+      attender.run(task, heads);
     }
   }
 }

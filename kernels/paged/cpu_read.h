@@ -39,12 +39,11 @@ struct HeadReader {
     }
   }
 
-  // The rows of one head lie too far apart for the processor to foresee them.
-  MF_FUNC void prefetch_row(Place place) const {
+  MF_FUNC void prefetch_row(Place place, uint32_t of_head) const {
     if (place.block != kNowhere && a.rows.feature == 1) {
       const size_t element = a.bits ? 4 : sizeof(typename T::Bits);
       const char* row =
-          reinterpret_cast<const char*>(pool.rows) + row_offset(a.rows, place, head) * element;
+          reinterpret_cast<const char*>(pool.rows) + row_offset(a.rows, place, of_head) * element;
       for (size_t at = 0; at < (a.bits ? size * a.bits / 8 : size * element); at += 64) {
         __builtin_prefetch(row + at, 0, 2);
       }
@@ -71,6 +70,24 @@ struct HeadReader {
             multiply_add(Vector::from_signed(pairs & ((1u << kBits) - 1)), scale, bias),
             multiply_add(Vector::from_signed(pairs >> kBits), scale, bias)};
       }
+    }
+  }
+};
+
+// Asks for the rows of `heads` heads, from the reader's own on, at one place after another. The
+// processor could not foresee them.
+template <typename T>
+struct Prefetcher {
+  HeadReader<T> reader;
+  uint32_t heads;
+  const Place* place;
+  uint32_t head = 0;
+
+  MF_FUNC void next() {
+    reader.prefetch_row(*place, reader.head + head);
+    if (++head == heads) {
+      head = 0;
+      ++place;
     }
   }
 };

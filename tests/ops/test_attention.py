@@ -64,6 +64,14 @@ def test_bits_do_not_depend_on_where_the_blocks_lie_or_on_left_padding(backend, 
     assert same_bits(padded[0], expected)
 
 
+def test_bits_of_a_head_do_not_depend_on_the_heads_beside_it(backend):
+    q, pool, lengths = normal(2, 20, 32), normal(2, 300, 10, 32), mx.array([300, 70])
+    together = paged_attention(q, pool, pool, lengths)
+    for head in (0, 7, 9):
+        own, queries = pool[:, :, head : head + 1], slice(2 * head, 2 * head + 2)
+        assert same_bits(paged_attention(q[:, queries], own, own, lengths), together[:, queries])
+
+
 @pytest.mark.parametrize("formats", [(None, None), ((8, 32), (4, 64))])
 def test_bits_do_not_depend_on_strides(backend, dtype, formats):
     call = AttentionCall((140, 20), (1, 17), (2, 1), k_format=formats[0], v_format=formats[1])

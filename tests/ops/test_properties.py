@@ -139,7 +139,7 @@ def test_two_views_are_refused_exactly_when_they_share_an_element(views):
 
 @st.composite
 def attention_calls(draw):
-    count, kv_heads = draw(st.integers(1, 4)), draw(st.integers(1, 2))
+    count, kv_heads = draw(st.integers(1, 4)), draw(st.integers(1, 3))
     formats = draw(exactly(2, st.none() | st.sampled_from(FORMATS)))
     size = 128 if any(formats) else draw(st.sampled_from([8, 32, 64]) | st.integers(1, 150))
     causal = draw(st.booleans())

@@ -15,9 +15,6 @@ constexpr uint32_t kTasksPerCore = 4;
 constexpr uint32_t kMostWorkersPerCore = 64;
 constexpr uint32_t kFewestWorkersForSequence = 16;
 
-// The CPU's queries and sums for this many columns stay in its second-level cache.
-constexpr uint32_t kCpuColumns = 64;
-
 struct KernelShape {
   std::string_view name;
   uint32_t features;
@@ -157,7 +154,7 @@ Pass plan_attend(
     choose_shape(pass, a, columns, itemsize, backend);
   } else {
     pass.kernel = "attend";
-    pass.share.columns = std::min(std::bit_ceil(columns), kCpuColumns);
+    pass.share.columns = std::min<uint32_t>(std::bit_ceil(columns), kCpuColumns);
   }
 
   pass.share.workers = ceil_div(columns, pass.share.columns);

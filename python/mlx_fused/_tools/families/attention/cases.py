@@ -87,6 +87,7 @@ def _shapes() -> Named:
         heads = (group, 1) if group > 7 else (2 * group, 2)
         yield f"{group} heads to a KV head", Call((270, 9), (1, 2), heads, 32)
     yield "7 heads to a KV head, in a prompt", Call((40,), (19,), (7, 1), 32)
+    yield "11 KV heads", Call((270, 30), (1, 17), (22, 11), 32, sinks=0)
     sizes = Call((260, 30), (1, 17), heads=(2, 1))
     for size in (1, 2, 46, 72, 80, 96, 128, 256, 512, 576):
         yield f"head size {size}", replace(sizes, size=size)
