@@ -104,6 +104,12 @@ def step(model: Any, lengths: list[int]) -> float:
     return milliseconds(decoding(model, filled(model, lengths), len(lengths)).__next__)
 
 
+def unmasked_step(model: Any, lengths: list[int]) -> float:
+    """As if every sequence were the longest. Such a batch needs no mask, and MLX no slow path."""
+    caches = append(make_prompt_cache(model), keys(model, len(lengths), max(lengths)))
+    return milliseconds(decoding(model, caches, len(lengths)).__next__)
+
+
 def first_token(model: Any, length: int) -> float:
     start = time.perf_counter()
     next(generate_step(mx.arange(length), model))
@@ -137,10 +143,13 @@ def active_memory() -> int:
     return mx.get_active_memory()
 
 
-def compare(model: Any, timing: Callable[[Any], float], ways: Ways, rounds: int) -> str:
-    times: dict[str, list[float]] = {way: [] for way in ways}
+def compare(model: Any, part: str, case: str, ways: Ways, rounds: int) -> str:
+    contenders = {way: (prepare, TIMINGS[part][case]) for way, prepare in ways.items()}
+    if len(lengths := BATCHES.get(case, [])) > 1:
+        contenders["stock with no mask"] = ways["stock"], partial(unmasked_step, lengths=lengths)
+    times: dict[str, list[float]] = {way: [] for way in contenders}
     for _ in range(rounds):
-        for way, prepare in ways.items():
+        for way, (prepare, timing) in contenders.items():
             prepare(model)
             active_memory()
             times[way].append(timing(model))
@@ -208,8 +217,8 @@ def main() -> None:
             # A first token takes so little time that it needs more rounds, and can have them.
             rounds = options.rounds * (3 if part == "first-token" else 1)
             lines = (
-                (case, compare(model, timing, ways(*options.kv_bits), rounds))
-                for case, timing in TIMINGS.get(part, {}).items()
+                (case, compare(model, part, case, ways(*options.kv_bits), rounds))
+                for case in TIMINGS.get(part, {})
             )
             for case, line in memory(model) if part == "memory" else lines:
                 print(f"{name:<14}{part:<13}{case:<26}{line}", flush=True)

@@ -1,4 +1,4 @@
-"""Where a call's time goes at one token, and what MLX itself spends on a node of the same shape.
+"""Where a small call's time goes, and what MLX itself spends on a node of the same shape.
 
 mx.depends with four outputs and eight inputs has the graph of rope_pool_fused, and runs no kernel.
 """
@@ -13,46 +13,53 @@ import mlx.core as mx
 from mlx_fused import Rotary, rope_pool_fused
 from mlx_fused._tools.bench.timing import normal
 
-LAYERS = 32
+LAYERS, SLOTS, ROUNDS = 32, 512, 300
+
+Layer = Callable[..., Any]
 
 
-def phases(layer: Callable[..., Any]) -> list[float]:
-    """Microseconds per layer to build the graph, to encode it, and to wait for the device."""
-    first, k, v = (normal(1, heads, 128, dtype=mx.bfloat16) for heads in (32, 8, 8))
-    pools = [[normal(16, 8, 128, dtype=mx.bfloat16) for _ in "kv"] for _ in range(LAYERS)]
-    samples = []
-    for _ in range(300):
-        start, q = time.perf_counter(), first
-        for own in pools:
-            q, _, own[0], own[1] = layer(q, k, v, own[0], own[1])
-        built = time.perf_counter()
-        mx.async_eval(q, pools)
-        encoded = time.perf_counter()
-        mx.eval(q)
-        samples.append((built - start, encoded - built, time.perf_counter() - encoded))
-    return [statistics.median(phase) * 1e6 / LAYERS for phase in zip(*samples, strict=True)]
+def phases(layer: Layer, first: mx.array, pools: list[list[mx.array]]) -> tuple[float, ...]:
+    """Seconds to build the graph of a step, to encode it, and to wait for the device."""
+    start, q = time.perf_counter(), first
+    for own in pools:
+        q, _, own[0], own[1] = layer(q, *own)
+    built = time.perf_counter()
+    mx.async_eval(q, pools)
+    encoded = time.perf_counter()
+    mx.eval(q)
+    return built - start, encoded - built, time.perf_counter() - encoded
+
+
+def compare(tokens: int) -> None:
+    first, k, v = (normal(tokens, heads, 128, dtype=mx.bfloat16) for heads in (32, 8, 8))
+    pools = [[normal(SLOTS, 8, 128, dtype=mx.bfloat16) for _ in "kv"] for _ in range(LAYERS)]
+    positions, slots, table = mx.arange(tokens) + 5, mx.arange(tokens), mx.array([0])
+    mx.eval(positions, slots)
+    rotary = Rotary(128, base=1e4)
+    layers: dict[str, Layer] = {
+        "the same graph, no kernel": lambda q, a, b: mx.depends(
+            [q, k, a, b], [v, positions, slots, table]
+        ),
+        "rope_pool_fused": lambda q, a, b: rope_pool_fused(
+            q, k, v, positions, slots, a, b, rotary=rotary
+        ),
+        "one op, one output": lambda q, a, b: (mx.negative(q), k, a, b),
+    }
+    rounds = [[phases(layer, first, pools) for layer in layers.values()] for _ in range(ROUNDS)]
+    floor = None
+    for name, samples in zip(layers, zip(*rounds, strict=True), strict=True):
+        times = [statistics.median(phase) * 1e6 / LAYERS for phase in zip(*samples, strict=True)]
+        floor = floor or sum(times)
+        columns = "".join(f"{t:>8.1f}" for t in (*times, sum(times)))
+        print(f"{tokens:>6}  {name:<27}{columns}{sum(times) / floor:>8.2f}")
 
 
 def main() -> None:
-    position, slot, table, rotary = (
-        mx.array([5]),
-        mx.array([3]),
-        mx.array([0]),
-        Rotary(128, base=1e4),
-    )
-    layers: dict[str, Callable[..., Any]] = {
-        "rope_pool_fused": lambda q, k, v, a, b: rope_pool_fused(
-            q, k, v, position, slot, a, b, rotary=rotary
-        ),
-        "the same graph, no kernel": lambda q, k, v, a, b: mx.depends(
-            [q, k, a, b], [v, position, slot, table]
-        ),
-        "one op, one output": lambda q, k, v, a, b: (mx.negative(q), k, a, b),
-    }
-    print(f"{mx.device_info()['device_name']:<27}{'build':>8}{'encode':>8}{'wait':>8}{'total':>8}")
-    for name, layer in layers.items():
-        times = phases(layer)
-        print(f"{name:<27}" + "".join(f"{t:>8.1f}" for t in (*times, sum(times))))
+    print(f"{mx.device_info()['device_name']}, in microseconds a layer")
+    headings = "build", "encode", "wait", "total", "ratio"
+    print(f"{'tokens':<35}" + "".join(f"{heading:>8}" for heading in headings))
+    for tokens in (1, 8, 64, 512):
+        compare(tokens)
 
 
 if __name__ == "__main__":
