@@ -21,6 +21,7 @@ from mlx_lm import load
 from mlx_fused import Rotary, copy_blocks, locate_tokens, paged_attention, rope_pool_fused
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # The one that the tests check.
 PROMPTS = [
     "What is the capital of France?",
     "Write one sentence about the sea.",
@@ -160,7 +161,7 @@ def main() -> None:
     parser.add_argument("--kv-bits", type=int, choices=(4, 8), help="quantize the pools")
     options = parser.parse_args()
 
-    model, tokenizer = load(options.model)
+    model, tokenizer = load(options.model, revision=REVISION if options.model == MODEL else None)
     model.set_dtype(getattr(mx, options.dtype))
     prompts = {Request(encode(tokenizer, p), options.max_tokens): p for p in options.prompts}
 

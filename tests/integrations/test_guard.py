@@ -23,7 +23,7 @@ OURS = {"RopeCache", "FusedRope", "WriteSlots", "PagedAttention", "GatherRows", 
 # A build takes long, so one has all the faults. Attention's shows only with plain pools, and the
 # others only with quantized ones.
 FAULTS = (
-    ("a.cap : a.scale)", "a.cap : a.scale * (options.k_bits ? 1.0f : 0.9f))"),
+    ("a.cap : a.scale;", "a.cap : a.scale * (options.k_bits ? 1.0f : 0.9f);"),
     (
         "Scalar::fma(float(code), scale, bias);\n  }\n  return pack",
         "code * scale + 0 * bias;}return pack",

@@ -36,7 +36,11 @@ TOKENS = 6
 def folder(tmp_path_factory):
     """The model, in float32."""
     try:
-        source = snapshot_download(paged_generate.MODEL, allow_patterns=["*.json", "*.safetensors"])
+        source = snapshot_download(
+            paged_generate.MODEL,
+            revision=paged_generate.REVISION,
+            allow_patterns=["*.json", "*.safetensors"],
+        )
     except OSError as error:
         missing(f"{paged_generate.MODEL} could not be downloaded: {error}")
     folder = tmp_path_factory.mktemp("model")
