@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_fused import Rotary, rope_pool_fused
 from mlx_fused._tools.bench.timing import normal
 
-LAYERS, SLOTS, ROUNDS = 32, 512, 300
+LAYERS, SLOTS, TURNS, STEPS = 32, 512, 6, 50
 
 Layer = Callable[..., Any]
 
@@ -45,9 +45,12 @@ def compare(tokens: int) -> None:
         ),
         "one op, one output": lambda q, a, b: (mx.negative(q), k, a, b),
     }
-    rounds = [[phases(layer, first, pools) for layer in layers.values()] for _ in range(ROUNDS)]
+    steps: dict[str, list[tuple[float, ...]]] = {name: [] for name in layers}
+    for _ in range(TURNS):
+        for name, layer in layers.items():
+            steps[name] += [phases(layer, first, pools) for _ in range(STEPS)]
     floor = None
-    for name, samples in zip(layers, zip(*rounds, strict=True), strict=True):
+    for name, samples in steps.items():
         times = [statistics.median(phase) * 1e6 / LAYERS for phase in zip(*samples, strict=True)]
         floor = floor or sum(times)
         columns = "".join(f"{t:>8.1f}" for t in (*times, sum(times)))

@@ -10,7 +10,7 @@ import itertools
 import pkgutil
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from unittest import mock
 
@@ -169,6 +169,7 @@ class Outcome:
     difference: float  # The largest, as a share of the largest logit.
     passes: int = 1  # A looped model runs its layers several times in a step.
     sparse: int = 0
+    device: object = field(default_factory=mx.default_device)
 
     @property
     def launches(self):
@@ -179,7 +180,7 @@ class Outcome:
         report, graph = self.report, self.graph
         gathered = set(report.paged) - set(report.attention)
         # On a GPU, one sequence in a dense cache keeps stock attention.
-        on_cpu = mx.default_device() == mx.cpu
+        on_cpu = self.device == mx.cpu
         ours = [path for path in report.attention if on_cpu or path in report.paged]
         return (
             self.launches == self.passes * len(report.fused)
