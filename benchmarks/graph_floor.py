@@ -45,6 +45,12 @@ def compare(tokens: int) -> None:
         ),
         "one op, one output": lambda q, a, b: (mx.negative(q), k, a, b),
     }
+    if tokens == 1:
+        # On CUDA, a kernel is slow to read so small an array, unless the host can pass its value.
+        listed = mx.array([5]), mx.array([0])
+        layers["with indices from lists"] = lambda q, a, b: rope_pool_fused(
+            q, k, v, *listed, a, b, rotary=rotary
+        )
     steps: dict[str, list[tuple[float, ...]]] = {name: [] for name in layers}
     for _ in range(TURNS):
         for name, layer in layers.items():
