@@ -67,7 +67,7 @@ FAULTS = {
         "kSimdWidth] += squares",
     ),
     "shader: wrong sign": (LANE, "cos, -sin)", "cos, sin)"),
-    "shader: read past a table": (LANE, "pairs - 1)", "pairs + 7)"),
+    "shader: read past a table": (LANE, "dims / 2 - 1)", "dims / 2 + 7)"),
     "attention: CUDA's lanes": (
         TILE,
         "lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2",
