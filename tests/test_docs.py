@@ -44,7 +44,6 @@ def family_lines():
     return [(family, line) for families, line in rows for family in families.split(", ")]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("family", "line"), family_lines())
 def test_line_for_a_model_family_builds_the_rotation_of_transformers(family, line):
     name = {name.replace(",", ""): name for name in CONFIGS}[family]

@@ -13,13 +13,10 @@ from mlx_fused import Rotary
 from references.compare import RECORDED, assert_rotates_as, assert_same_rotation
 from references.record import CONFIGS, CONTEXTS, GEMMA_3, LLAMA_3, PHI, model, yarn
 
-pytestmark = pytest.mark.filterwarnings(r"error:\[Rotary:UserWarning")
-
 
 def options_for(name):
     return {
         "layer_type": CONFIGS[name][1],
-        "traditional": RECORDED[name]["adjacent"] or None,
         "context_length": CONTEXTS.get(name),
     }
 
@@ -234,13 +231,10 @@ def test_rope_traditional_pairs_adjacent_features_whatever_else_is_said(traditio
     assert_same_rotation(Rotary.from_config(config, traditional=traditional), ADJACENT)
 
 
-@pytest.mark.parametrize("family", ["Cohere", "deepseek_v3", "ernie4_5", "glm4"])
-def test_family_with_adjacent_pairs_gets_halves_and_one_warning_until_the_caller_says(family):
+@pytest.mark.parametrize("family", ["Cohere", "deepseek_v3", "ernie4_5", "glm4", "kimi_k2"])
+def test_family_with_adjacent_pairs_gets_them_unless_the_caller_says_otherwise(family):
     config = PLAIN | {"model_type": family, "rope_parameters": {"rope_dim": 128}}
-    advice = rf"{family.lower()} pairs adjacent .* traditional=True, or traditional=False if"
-    with pytest.warns(UserWarning, match=advice) as caught:
-        assert_same_rotation(Rotary.from_config(config), HALVES)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert_same_rotation(Rotary.from_config(config), ADJACENT)
     assert_same_rotation(Rotary.from_config(config, traditional=False), HALVES)
     assert_same_rotation(Rotary.from_config(config, traditional=True), ADJACENT)
 

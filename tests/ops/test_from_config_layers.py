@@ -10,8 +10,6 @@ from mlx_fused import Rotary
 from references.compare import assert_same_rotation
 from references.record import model, yarn
 
-pytestmark = pytest.mark.filterwarnings(r"error:\[Rotary:UserWarning")
-
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE, NONE = Rotary(128, base=1e4), Rotary(0)
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -81,20 +79,20 @@ def test_layer_type_tells_the_layers_without_rope_from_the_others(config, unrota
         ("per_layer_config", config_of(per_layer_config={"1": {"use_rope": False}})),
     ],
 )
-def test_model_with_some_layers_without_rope_gets_the_rotation_of_the_rest_and_a_warning(
-    cause, config
-):
-    advice = f"{cause} .*without RoPE.* pass layer or layer_type"
-    with pytest.warns(UserWarning, match=advice) as caught:
-        assert_same_rotation(Rotary.from_config(config), ROPE)
-    assert [warning.filename for warning in caught] == [__file__]
+def test_model_with_some_layers_without_rope_has_no_one_rotation(cause, config):
+    with pytest.raises(ValueError, match=f"{cause} .*without RoPE.* pass layer or layer_type"):
+        Rotary.from_config(config)
 
 
-def test_pairs_and_layers_without_rope_each_get_their_own_warning():
-    with pytest.warns(UserWarning, match="cohere2") as caught:
-        assert_same_rotation(Rotary.from_config(windowed("cohere2")), ROPE)
-    assert ["traditional" in str(warning.message) for warning in caught] == [False, True]
-    assert_same_rotation(Rotary.from_config(windowed("cohere2"), layer_type=FULL), NONE)
+@pytest.mark.parametrize("family", ["afmoe", "cohere2", "exaone4", "exaone_moe", "muse_glimmer"])
+@pytest.mark.parametrize("kind", [FULL, "global_attention", "global", "chunked_attention"])
+def test_family_that_rotates_its_sliding_layers_rotates_no_other_type(family, kind):
+    config = windowed(family, layer_types=[SLIDING, kind, SLIDING], rope_interleave=False)
+    assert_same_rotation(Rotary.from_config(config, layer=0), ROPE)
+    for options in ({"layer": 1}, {"layer_type": kind}):
+        assert_same_rotation(Rotary.from_config(config, **options), NONE)
+    with pytest.raises(ValueError, match="pass layer or layer_type"):
+        Rotary.from_config(config)
 
 
 # A key that sets full-attention layers apart, a config with it, and the rotation of each layer.
@@ -174,7 +172,7 @@ def test_deepseek_v4_rotates_the_end_of_the_head_with_yarn_only_where_it_compres
     for index, kind in enumerate(kinds):
         expected = Rotary(32, start=96, traditional=True, **stretched if index else {"base": 1e4})
         for options in ({"layer": index}, {"layer_type": kind}):
-            got = Rotary.from_config(config, traditional=True, **options)
+            got = Rotary.from_config(config, **options)
             assert distance(got(x, positions), expected(x, positions)) < 1e-3
 
 
@@ -224,5 +222,5 @@ def test_layers_of_llama_vision_that_attend_to_the_image_have_no_rope():
         assert_same_rotation(Rotary.from_config(config, layer=index), expected)
     assert_same_rotation(Rotary.from_config(config, layer_type=FULL), ROPE)
     assert_same_rotation(Rotary.from_config(config, layer_type="cross_attention"), NONE)
-    with pytest.warns(UserWarning, match="cross_attention_layers leaves some layers without RoPE"):
-        assert_same_rotation(Rotary.from_config(config), ROPE)
+    with pytest.raises(ValueError, match="cross_attention_layers leaves some layers without RoPE"):
+        Rotary.from_config(config)

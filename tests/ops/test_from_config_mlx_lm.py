@@ -1,7 +1,5 @@
 """Holds Rotary.from_config to what each layer of each mlx-lm architecture does with the config."""
 
-import warnings
-
 import mlx.core as mx
 import pytest
 
@@ -96,17 +94,6 @@ def agrees(rotary, rotations):
     return all(error(rotary, *rotation) < TOLERANCE for rotation in rotations)
 
 
-def advised(settings, **options):
-    """The rotation with the pairs that a warning advises, and whether one spoke of missing RoPE."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rotary = Rotary.from_config(settings, **options)
-        advice = " ".join(str(warning.message) for warning in caught)
-        if "pass traditional=True" in advice:
-            rotary = Rotary.from_config(settings, traditional=True, **options)
-    return rotary, "without RoPE" in advice
-
-
 def test_every_architecture_has_a_config():
     assert set(names()) <= set(map(architecture, CHECKPOINTS))
 
@@ -116,22 +103,18 @@ def test_each_layer_rotates_as_in_mlx_lm(name):
     changes = CHANGES.get(name, {})
     settings, groups = config(name, **changes), {}
     for index, kind, rotations in observed(name, changes):
-        rotary, _ = advised(settings, layer=index, layer_type=kind)
+        rotary = Rotary.from_config(settings, layer=index, layer_type=kind)
         assert agrees(rotary, rotations), f"Layer {index} does not rotate as {rotary}"
         # With no layer_type, a layer that neither attends nor rotates does not count.
         for layer_type in {kind, None} if rotations or kind not in RECURRENT else {kind}:
             groups.setdefault(layer_type, []).append(meaning(rotary))
     assert groups
 
-    for layer_type, every in groups.items():
-        rotating = [own for own in every if own != meaning(Rotary(0))]
-        first, *others = every if layer_type else rotating or every
+    for layer_type, (first, *others) in groups.items():
         if all(other == first for other in others):
-            rotary, warned = advised(settings, layer_type=layer_type)
-            assert meaning(rotary) == first
-            assert warned == (0 < len(rotating) < len(every))
+            assert meaning(Rotary.from_config(settings, layer_type=layer_type)) == first
         else:
-            with pytest.raises(ValueError, match="rotate differently"):
+            with pytest.raises(ValueError, match=r"rotate differently|without RoPE"):
                 Rotary.from_config(settings, layer_type=layer_type)
 
 
@@ -144,8 +127,16 @@ def test_checkpoint_that_has_no_one_known_rotation_is_refused(name):
 @pytest.mark.parametrize("name", IGNORED_BY_MLX_LM)
 def test_setting_that_mlx_lm_ignores_makes_the_rotations_differ(name):
     index, kind, rotations = next(observed(name, {}))
-    rotary, _ = advised(config(name), layer=index, layer_type=kind)
+    rotary = Rotary.from_config(config(name), layer=index, layer_type=kind)
     assert not agrees(rotary, rotations)
+
+
+def test_yarn_that_kimi_gives_in_rope_parameters_is_used_though_mlx_lm_ignores_it():
+    yarn = text_of(config("kimi_k25"))["rope_scaling"]
+    moved = {"rope_scaling": None, "rope_parameters": yarn}
+    rotary = Rotary.from_config(config("kimi_k25", **moved))
+    assert agrees(rotary, next(observed("kimi_k25", {}))[2])
+    assert not agrees(rotary, next(observed("kimi_k25", moved))[2])
 
 
 def test_muse_spark_needs_traditional_since_mlx_lm_reorders_its_weights():

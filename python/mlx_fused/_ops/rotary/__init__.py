@@ -207,21 +207,15 @@ class Rotary:
             config: A mapping, a JSON file, or a model's folder with a ``config.json``.
             layer_type: Such as ``"sliding_attention"``, for a model whose layers differ.
             layer: A layer's index, for a model in which layers of one type differ.
-            traditional: Whether pairs are adjacent, which most configs do not say. Left out, they
-                are adjacent only if a key says so. ``False`` overrides every such key but
-                ``rope_traditional``.
+            traditional: Whether pairs are adjacent. Left out, a key of the config decides, or else
+                the family's published weights. ``False`` overrides all but ``rope_traditional``.
             context_length: The most tokens that a sequence will have. LongRoPE takes its short
                 factors if this is at most the original length, and otherwise its long ones.
 
         Raises:
             ValueError: The config is ambiguous or has a RoPE key that is not known, the chosen
-                layers rotate differently, or the frequencies depend on the sequence's length
-                (dynamic NTK), which needs ``rope``.
-
-        Warns:
-            UserWarning: The family pairs adjacent features, but neither ``traditional`` nor a key
-                says so. Or no layer was chosen and some have no RoPE; the result is the rotation
-                of the others.
+                layers rotate differently or only some of them rotate, or the frequencies depend on
+                the sequence's length (dynamic NTK), which needs ``rope``.
         """
         if traditional is not None:
             _flag("traditional", traditional)

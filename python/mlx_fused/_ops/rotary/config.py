@@ -1,6 +1,5 @@
 """Works out a model's rotation from its Hugging Face config, or says why it cannot."""
 
-import warnings
 from numbers import Integral
 from typing import NoReturn
 
@@ -102,8 +101,9 @@ def _type(section: Config, family: str) -> str:
     return str(kind or "default")
 
 
-def _is_adjacent(config: Config, section: Config, traditional: bool | None) -> bool | None:
-    """None if neither the caller nor a key says."""
+def _is_adjacent(model: Model, section: Config, traditional: bool | None) -> bool:
+    """The caller decides, or else a key, or else the family."""
+    config = model.config
     if traditional is not None or config.get("rope_traditional") is not None:
         # The other keys describe the checkpoint, whose weights may have been reordered since.
         return traditional or Settings(config).flag("rope_traditional")
@@ -125,7 +125,7 @@ def _is_adjacent(config: Config, section: Config, traditional: bool | None) -> b
             f"The config is ambiguous: {votes[True]} says that pairs are adjacent, "
             f"but {votes[False]} says that they are not; pass traditional"
         )
-    return next(iter(votes), None)
+    return next(iter(votes), model.family in families.ADJACENT)
 
 
 def _position_scale(settings: Settings, family: str, kind: str) -> float:
@@ -167,7 +167,7 @@ def _arguments(
         "dims": dims,
         **angles,
         "scale": angles.get("scale", 1.0) * _position_scale(settings, family, kind),
-        "traditional": _is_adjacent(config, section, traditional),
+        "traditional": _is_adjacent(model, section, traditional),
         "start": _start(settings, family, dims),
         "axes": _axes(settings, family, dims // 2),
     }
@@ -183,11 +183,6 @@ def _refuse_to_choose(model: Model, found: dict[Layer, Arguments]) -> NoReturn:
             f"so layer_type must be one of {', '.join(by_kind)}"
         )
     refuse(f"Layers of one type rotate differently{cause}, so layer must give a layer's index")
-
-
-def _warn(text: str) -> None:
-    # The frames are this one, arguments_from_config, from_config and its caller.
-    warnings.warn(f"[Rotary.from_config] {text}.", UserWarning, stacklevel=4)
 
 
 def _optional_int(name: str, value: object, lowest: int) -> int | None:
@@ -220,8 +215,6 @@ def arguments_from_config(
         chosen: _arguments(model, chosen, traditional, length)
         for chosen in chosen_layers(model, layer_type, index)
     }
-    is_unsaid = any(own.get("traditional", False) is None for own in found.values())
-    found = {at: own | {"traditional": bool(own.get("traditional"))} for at, own in found.items()}
     rotating = [own for own in found.values() if own["dims"]]
     if not rotating:
         return {**_NO_ROPE, "traditional": bool(traditional)}
@@ -229,16 +222,9 @@ def arguments_from_config(
     is_whole_model = layer_type is None and index is None
     if any(own != rotating[0] for own in rotating) or (unrotated and not is_whole_model):
         _refuse_to_choose(model, found)
-
     if unrotated:
-        _warn(
-            f"{reason_not_to_rotate(model, unrotated[0])} leaves some layers without RoPE, and "
-            "this is the rotation of the others; pass layer or layer_type to get each layer's own"
-        )
-    if is_unsaid and model.family in families.ADJACENT:
-        _warn(
-            f"{model.family} pairs adjacent features, but its config does not say so and this "
-            "rotation pairs across the halves; pass traditional=True, or traditional=False if "
-            "the weights were reordered"
+        refuse(
+            f"{reason_not_to_rotate(model, unrotated[0])} leaves some layers without RoPE, so no "
+            "one rotation is right for all; pass layer or layer_type"
         )
     return rotating[0]

@@ -113,7 +113,7 @@ DEFAULTS = _table(
     ("qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe", {"mrope_interleaved": True}),
 )
 
-# They pair adjacent features. The weights may have been reordered, so this only gives a warning.
+# Their published weights pair adjacent features.
 ADJACENT = _names(
     """afm7 axk1 axk2 bailing_hybrid bailing_moe_v3 blt blt_global_transformer blt_local_decoder
     blt_local_encoder blt_patcher codegen cohere cohere2 cohere2_moe deepseek_v2 deepseek_v3

@@ -204,12 +204,14 @@ def chosen_layers(model: Model, layer_type: str | None, index: int | None) -> li
 def _family_rotates(model: Model, layer: Layer) -> bool:
     if (layer.kind == _CROSS and _cross_layers(model)) or layer.number in _cross_layers(model):
         return False
-    if layer.kind != _FULL or layer.number in _dense_layers(model):
-        return _has_attention(model, layer.kind)
+    if not _has_attention(model, layer.kind):
+        return False
+    if layer.kind == _SLIDING or layer.number in _dense_layers(model):
+        return True
     if model.family in families.SLIDING_ONLY_IF_WINDOWED:
         return not _is_windowed(model.config)
     # What the config says of these layers outweighs the family's habit.
-    stated = model.config.get("layer_rope_theta") or by_layer_type(model).get(_FULL)
+    stated = model.config.get("layer_rope_theta") or by_layer_type(model).get(layer.kind)
     return bool(stated) or model.family not in families.SLIDING_ONLY
 
 
