@@ -18,7 +18,8 @@ from functools import partial
 import mlx.core as mx
 
 import replay
-from mlx_fused._tools.bench.timing import microseconds, normal, on_gpu, streaming_rate
+from mlx_fused._backends import on_gpu
+from mlx_fused._tools.bench.timing import microseconds, normal, streaming_rate
 from mlx_fused._tools.families.attention.contests import DTYPE, Workload, sdpa
 
 # The new tokens of each sequence, and the lengths with them.

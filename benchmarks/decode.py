@@ -38,7 +38,7 @@ SHAPES = {
 }
 
 
-def build(name: str) -> Any:
+def lazy_model(name: str) -> Any:
     module, sizes = SHAPES[name]
     settings = dict(zip(SIZES.split(), sizes, strict=True)) | {
         "model_type": module.__name__.rpartition(".")[2],
@@ -51,6 +51,11 @@ def build(name: str) -> Any:
     }
     model = module.Model(module.ModelArgs.from_dict(settings))
     model.set_dtype(mx.bfloat16)
+    return model
+
+
+def build(name: str) -> Any:
+    model = lazy_model(name)
     mx.eval(model.parameters())
     return model
 

@@ -7,7 +7,8 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_fused import Rotary, rope_pool_fused
-from mlx_fused._tools.bench.timing import Contest, microseconds, on_gpu
+from mlx_fused._backends import on_gpu
+from mlx_fused._tools.bench.timing import Contest, microseconds
 from mlx_fused._tools.families.rope.contests import BASE, PoolWrite, append_kv
 
 Maker = Callable[[int], Contest]

@@ -62,6 +62,7 @@ class Engine:
         if model.model_type != "llama":
             raise ValueError(f"This engine runs Llama-like models, but got {model.model_type}.")
         self.model, self.stop, self.blocks, self.max_batch = model, stop, blocks, max_batch
+        self.kv_bits = kv_bits
         attention = model.layers[0].self_attn
         self.rotary = Rotary.from_module(attention.rope)
 
@@ -96,7 +97,13 @@ class Engine:
                 q, k, v, positions, slots, *self.pools[own], rotary=self.rotary
             )
             heads = paged_attention(
-                q, *self.pools[own], lengths, starts, block_table=table, scale=attention.scale
+                q,
+                *self.pools[own],
+                lengths,
+                starts,
+                block_table=table,
+                scale=attention.scale,
+                v_bits=self.kv_bits,
             )
             x = x + attention.o_proj(heads.flatten(1))
             x = x + layer.mlp(layer.post_attention_layernorm(x))

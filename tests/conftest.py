@@ -2,14 +2,15 @@
 
 import os
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 
 import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
 from emulator import Emulator
-from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant
+from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant, default_backend
+from mlx_fused._integrations.mlx_lm.startup import check
 from mlx_fused._tools.verify.arrays import DTYPES
 from toolchain import CACHE, LLVM, require
 
@@ -36,6 +37,27 @@ PATHS = [
     *(("cpu", variant) for variant in CPU_VARIANTS),
     *((name, variant) for name in ("emulator", "gpu") for variant in GRID_VARIANTS),
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that take long")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("it takes long; pass --long, as .ci/run does")
+
+
+# The start-up check takes seconds in the emulator, and most tests have the same small model.
+_fault_of = check.fault_of
+_fault_on = cache(lambda backend, use: _fault_of(use))
+check.fault_of = lambda use: _fault_on(default_backend(), use)
+
+
+@pytest.fixture
+def fresh_checks(monkeypatch):
+    """The start-up check remembers nothing, as outside the tests."""
+    monkeypatch.setattr(check, "fault_of", _fault_of)
 
 
 @pytest.fixture(scope="session")

@@ -50,4 +50,4 @@ jobs:
         env:
           MTL_DEBUG_LAYER: "1"
         run: ./dev run mlx-fused selftest
-      - run: ./dev test -q
+      - run: ./dev test -q --long

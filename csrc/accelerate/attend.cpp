@@ -1,5 +1,7 @@
 #include "csrc/accelerate/attend.h"
 
+#include <nanobind/stl/optional.h>
+
 #include "csrc/accelerate/step.h"
 #include "csrc/ops/attention/primitive.h"
 #include "csrc/paged/arguments.h"
@@ -35,7 +37,7 @@ struct DenseBatch {
     if (!last || last->sizes != sizes) {
       last = {
           sizes, mx::full({sequences}, keys, mx::int32, s),
-          mx::arange(0, sequences * queries + 1, queries, s)};
+          mx::arange(0, sequences * queries + 1, queries, s), mx::zeros({sequences}, mx::int32, s)};
     }
     return *last;
   }
@@ -43,6 +45,7 @@ struct DenseBatch {
   std::array<int, 4> sizes;
   mx::array lengths;
   mx::array cu_seqlens;
+  mx::array no_padding;  // With it, padded and unpadded calls share their kernel variants.
 };
 
 // paged_attention on [B, H, L, D] queries. Each reshape is a view, but for several prompts.
@@ -77,6 +80,19 @@ mx::array attend_in_place(
   return mx::depends({nb::cast<mx::array>(out)}, {step.table})[0];
 }
 
+// Stock attention on a dequantized copy of one of mlx-lm's quantized caches.
+mx::array attend_dequantized(const StockCall& stock, const Pool& k, const Pool& v) {
+  const int bits = nb::cast<int>(stock.bits), group_size = nb::cast<int>(stock.group_size);
+  const auto dequantized = [&](const Pool& pool) {
+    return mx::dequantize(*pool.rows, *pool.scales, *pool.biases, group_size, bits);
+  };
+  const nb::object plain =
+      nb::module_::import_("mlx.core.fast").attr("scaled_dot_product_attention");
+  return nb::cast<mx::array>(plain(
+      stock.queries, dequantized(k), dequantized(v), nb::arg("scale") = stock.scale,
+      nb::arg("mask") = stock.mask));
+}
+
 std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const StockCall& stock) {
   const PoolArguments read("accelerate");
   const auto give_up = [&](const char* why) {
@@ -87,7 +103,7 @@ std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const St
   const Pool k = read.pool("keys", stock.keys);
   const Pool v = read.pool("values", stock.values);
   if (q.ndim() != 4 || k.rows->ndim() != 4 || k.rows->shape(0) != q.shape(0) || q.size() == 0 ||
-      k.is_quantized() == stock.bits.is_none()) {
+      k.is_quantized() == (stock.bits.is_none() || stock.group_size.is_none())) {
     return give_up("its queries and keys are not batches of heads");
   }
   const int sequences = q.shape(0), queries = q.shape(2), keys = k.rows->shape(2);
@@ -100,7 +116,12 @@ std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const St
   Call call = {read.real("scale", stock.scale), mask->window, {}, true, false, false};
   Operands arrays = {};
   arrays[kSinks] = read.optional_array("sinks", stock.sinks);
-  bool is_faster = s.device == mx::Device::cpu;
+  // The Metal emulator runs on the CPU, but makes a GPU's choices.
+  const bool on_gpu = backend_for(s.device).max_threadgroup_bytes() > 0;
+  const bool is_long_prompt =
+      on_gpu && queries > kMostQueries && int64_t(queries) * keys > kMostScores;
+  const int64_t bits = k.is_quantized() ? read.integer("bits", stock.bits) : 0;
+  bool is_faster = !is_long_prompt;
 
   const auto k_source = blocks::Gathered::match(*k.rows);
   const auto v_source = blocks::Gathered::match(*v.rows);
@@ -117,24 +138,29 @@ std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const St
     arrays[kKvLens] = &step->sequences.lengths;
     arrays[kCuSeqlens] = pointer_to(step->sequences.cu_seqlens);
     arrays[kKvStarts] = pointer_to(step->sequences.starts);
-    is_faster |= queries <= kMostQueries || int64_t(queries) * keys <= kMostScores;
-    if (!is_faster && step->first_slot && !k_source->pool.is_quantized()) {
+    if (v_source->pool.is_quantized()) {
+      call.v_bits = 32 * v_source->pool.rows->shape(3) / v.rows->shape(3);
+    }
+    if (is_long_prompt && step->first_slot && !k_source->pool.is_quantized()) {
       return attend_in_place(stock, *step, k_source->pool, v_source->pool, s);
     }
   } else if (watch.is_paged) {
     return give_up("its keys or values change between the cache and attention");
   } else if (!watch.has_cache) {
     return give_up("it is given no cache of a known class");
+  } else if (bits && is_long_prompt) {
+    return attend_dequantized(stock, k, v);
   } else {
-    is_faster |= k.is_quantized() || (mask->padding && queries <= kMostQueries);
+    is_faster = !on_gpu || bits || (mask->padding && queries <= kMostQueries);
     if (is_faster || watch.is_on_trial()) {
       const DenseBatch& batch = DenseBatch::of(sequences, queries, keys, s);
       call.heads_first = true;
+      call.v_bits = bits ? std::optional(bits) : std::nullopt;
       set_pool(arrays, kKPool, k);
       set_pool(arrays, kVPool, v);
       arrays[kKvLens] = &batch.lengths;
       arrays[kCuSeqlens] = queries > 1 ? &batch.cu_seqlens : nullptr;
-      arrays[kKvStarts] = pointer_to(mask->padding);
+      arrays[kKvStarts] = mask->padding ? &*mask->padding : &batch.no_padding;
     }
   }
   // A trial asks whether the op takes the layer's arrays, whichever is faster for one token.
@@ -142,13 +168,14 @@ std::optional<mx::array> try_to_attend(Watch& watch, MaskReader& masks, const St
     return std::nullopt;
   }
 
-  mx::array out = attend_heads(call, arrays, q, s);
-  // The shapes of a triple can fit two formats, and the op has only those to go by.
-  const int size = v.is_quantized() ? 32 * v.rows->shape(3) / int(read.integer("bits", stock.bits))
-                                    : v.rows->shape(3);
-  if (out.shape(3) != size) {
-    return give_up("the format of its values is ambiguous");
+  if (watch.prefers_stock("attention", step, bits)) {
+    return give_up(Watch::kSlower);
   }
+
+  mx::array out = attend_heads(call, arrays, q, s);
+  watch.note_use(
+      "attention", q, k.rows->shape(1), out.shape(3), stock.sinks,
+      step ? step->window : std::nullopt);
   watch.note_attention(nullptr);
   return out;
 }

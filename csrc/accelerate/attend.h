@@ -17,6 +17,7 @@ struct StockCall {
   nb::handle mask = Py_None;
   nb::handle sinks = Py_None;
   nb::handle bits = Py_None;
+  nb::handle group_size = Py_None;
 };
 
 // Returns [B, H, L, Dv], or nothing if stock attention is to run.

@@ -62,6 +62,15 @@ Arrays Fusion::write(const Pool& k_pool, const Pool& v_pool, rope::Destination d
     watch_.note_obstacle(("the fused op refuses its arrays: " + std::string(error.what())).c_str());
     return {};
   }
+  if (watch_.is_on_trial()) {
+    const rope::RotarySettings& r = key_.rotary.settings;
+    const auto weights = [](const mx::array* x) {
+      return x ? nb::cast(mx::array(*x)) : nb::none();
+    };
+    watch_.note_use(
+        "fused write", query_.source, v_, nb::make_tuple(r.dims, r.traditional, r.args.cos_factor),
+        weights(norms.q), weights(norms.k));
+  }
   nb::cast<mx::array&>(query_handle_).overwrite_descriptor(outputs[0]);
   outputs.erase(outputs.begin());
   watch_.status[fused_name] = true;

@@ -65,10 +65,10 @@ class FusedCaches {
       }
     } else if (known->fused_update.ptr() == Py_True) {
       watch_.has_cache = watch_.is_paged = true;
-      watch_.fuses |= may_fuse_;
+      watch_.fuses |= may_fuse_ && !prefers_stock(true, 0);
     } else {
       watch_.has_cache = true;
-      if (may_fuse_) {
+      if (may_fuse_ && !prefers_stock(false, watch_.slower.is_valid() ? bits_of(argument) : 0)) {
         add_cache(argument, *known);
       }
     }
@@ -78,6 +78,16 @@ class FusedCaches {
   const char* obstacle() const { return watch_.fuses ? "it does not update its cache" : obstacle_; }
 
  private:
+  static int64_t bits_of(nb::handle cache) {
+    return nb::cast<int64_t>(nb::getattr(cache, "bits", nb::int_(0)));
+  }
+
+  bool prefers_stock(bool paged, int64_t bits) {
+    const bool slower = watch_.prefers_stock("rope", paged, bits);
+    obstacle_ = slower ? Watch::kSlower : obstacle_;
+    return slower;
+  }
+
   void add_cache(nb::handle cache, CacheClass& known) {
     static const nb::handle keys = interned("keys");
     nb::dict attributes = attributes_of(cache);
@@ -113,11 +123,13 @@ struct AttentionHook {
     static const nb::handle trial_name = interned("trial");
     static const nb::handle no_attention_name = interned("no_attention");
     static const nb::handle no_fusion_name = interned("no_fusion");
+    static const nb::handle slower_name = interned("slower");
     Watch watch;
     bool may_fuse = true;
     if (const nb::object status = state_of(args[0]); PyDict_Check(status.ptr())) {
       watch.status = nb::borrow<nb::dict>(status);
       watch.trial = nb::borrow(PyDict_GetItem(status.ptr(), trial_name.ptr()));
+      watch.slower = nb::borrow(PyDict_GetItem(status.ptr(), slower_name.ptr()));
       watch.attends = !PyDict_GetItem(status.ptr(), no_attention_name.ptr());
       may_fuse = !PyDict_GetItem(status.ptr(), no_fusion_name.ptr());
     }
@@ -183,8 +195,9 @@ nb::object call_rope(StandIn& hook, const nb::args& args, const nb::kwargs& kwar
         const mx::array* each = PyLong_CheckExact(given.ptr()) ? nullptr : as_array(given);
         const rope::Offset offset = {
             each ? 0 : Arguments("accelerate").integer("offset", given), each};
-        const mx::array rotated =
-            rope::rotate_heads(*x, nb::cast<const rope::Rotary&>(rotary), offset);
+        const auto& native = nb::cast<const rope::Rotary&>(rotary);
+        const mx::array rotated = rope::rotate_heads(*x, native, offset);
+        Watch::current->note_use("rotation", *x, native.settings.dims, native.settings.traditional);
         return Watch::current->rotated.emplace_back(nb::cast(rotated));
       } catch (const std::invalid_argument&) {
         // Stock MLX takes it, or says why not.
@@ -205,7 +218,9 @@ nb::object call_norm(StandIn& hook, const nb::args& args, const nb::kwargs& kwar
     const double shift = nb::cast<double>(state_of(args[0]));
     const mx::array gain = shift == 0 ? *weight : mx::add(mx::array(shift, x->dtype()), *weight);
     try {
-      return nb::cast(rope::normalize_heads(*x, gain, nb::cast<double>(args[0].attr(eps_name))));
+      mx::array normed = rope::normalize_heads(*x, gain, nb::cast<double>(args[0].attr(eps_name)));
+      Watch::current->note_use("norm", *x);
+      return nb::cast(std::move(normed));
     } catch (const std::invalid_argument&) {
       // Stock MLX takes it, or says why not.
     }

@@ -36,7 +36,7 @@ StepHandle make_step(
     Optional cu_seqlens,
     Optional padding,
     int columns,
-    bool hides_first_keys,
+    std::optional<int> window,
     std::optional<int> first_slot) {
   const int stride = lengths.shape(0) > slots.shape(0) ? 2 : 1;
   const auto prompts = [&](const mx::array& x) {
@@ -46,8 +46,8 @@ StepHandle make_step(
   };
   auto step = std::make_shared<Step>(
       blocks::Columns(prompts(table), prompts(lengths), prompts(shifts), columns), slots,
-      Step::Sequences{table, lengths, cu_seqlens, hides_first_keys ? Optional(shifts) : Optional()},
-      padding);
+      Step::Sequences{table, lengths, cu_seqlens, window ? Optional(shifts) : Optional()}, padding);
+  step->window = window;
   step->first_slot = first_slot;
   return {std::move(step)};
 }
@@ -64,7 +64,7 @@ Tuple<nb::any, nb::any> write_pools(
   const Pool k = read.pool("k_pool", k_pool);
   const Pool v = read.pool("v_pool", v_pool);
   const mx::array& slots = handle.step->slots;
-  Watch* watch = Watch::current;
+  Watch* watch = Watch::current && Watch::current->fuses ? Watch::current : nullptr;
   if (std::optional<Fusion> fusion = watch ? Fusion::find(*watch, keys, values) : std::nullopt) {
     const bool swapped = fusion->is_swapped();
     Arrays outputs = fusion->write(swapped ? v : k, swapped ? k : v, {.slots = &slots});
@@ -133,7 +133,7 @@ void define_paged_cache(nb::module_& module) {
   nb::class_<StepHandle>(module, "Step").def("write", write_pools).def("gather", gather_step);
   module.def(
       "make_step", make_step, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-      nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+      nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("has_pending_writes", has_pending_writes);

@@ -24,7 +24,8 @@ struct Step : blocks::Columns {
   mx::array slots;  // [sequences, new tokens], negative for padding.
   Sequences sequences;
   std::optional<mx::array> padding;  // The left padding that the cache puts in its masks.
-  std::optional<int> first_slot;     // Of column 0, if the columns are one run of slots.
+  std::optional<int> window;
+  std::optional<int> first_slot;  // Of column 0, if the columns are one run of slots.
 };
 
 }  // namespace mlx_fused

@@ -23,12 +23,11 @@ std::optional<StockCall> read_call(
       ++found;
     }
   };
-  nb::handle group_size;  // The shapes say it too.
   take(names[0], call.scale);
   take(names[1], call.mask);
   if (quantized) {
     take(names[3], call.bits);
-    take(names[4], group_size);
+    take(names[4], call.group_size);
   } else {
     take(names[2], call.sinks);
   }

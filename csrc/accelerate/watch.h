@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
 #include <vector>
 
 namespace mlx_fused {
@@ -38,8 +39,29 @@ struct Watch {
     }
   }
 
+  // Tells the start-up check of a call that a kernel takes. It has a reader for each `kind`.
+  template <typename... Parts>
+  void note_use(const char* kind, const Parts&... parts) {
+    if (is_on_trial()) {
+      trial.attr("note_use")(kind, is_paged, parts...);
+    }
+  }
+
+  // Whether the tuning found stock MLX clearly faster on this cache. `bits` is 0 unless it is one
+  // of mlx-lm's quantized ones.
+  bool prefers_stock(const char* kernel, bool paged, int64_t bits) const {
+    if (!slower.is_valid()) {
+      return false;
+    }
+    const std::string cache = paged ? "paged" : bits ? std::to_string(bits) + "-bit" : "dense";
+    return nb::borrow<nb::set>(slower).contains(nb::make_tuple(kernel, cache.c_str()));
+  }
+
+  static constexpr const char* kSlower = "stock MLX is faster on this device";
+
   nb::dict status;         // The module's own: gets "fused", or the last "obstacle".
   nb::object trial;        // While accelerate tries the model, takes notes for its report.
+  nb::object slower;       // If the tuning left anything out: those pairs of a kernel and a cache.
   bool has_cache = false;  // Of a known class.
   bool is_paged = false;
   bool fuses = false;  // Its cache takes the lazy ops of its norm and RoPE modules.

@@ -37,9 +37,9 @@ class MetalBackend : public Backend {
     switch (mx::metal::device(mx::Device::gpu).get_architecture().back()) {
       case 'd':  // Ultra: 48 to 80.
         return 64;
-      case 's':  // Max: 24 to 40.
+      case 's':  // Max: 24 to 40. A Pro, with 14 to 20, has this letter too.
         return 32;
-      default:  // Pro and smaller: 7 to 20.
+      default:  // 7 to 10.
         return 16;
     }
   }

@@ -37,9 +37,13 @@ def _connect_gpu() -> None:
 _connect_gpu()
 
 
+def on_gpu() -> bool:
+    return mx.default_device() == mx.Device(mx.gpu)
+
+
 def default_backend() -> ext.Backend:
     """The back end of MLX's default device."""
-    return ext.backend_for(mx.default_device() == mx.Device(mx.gpu))
+    return ext.backend_for(on_gpu())
 
 
 def register_library(path: str | os.PathLike[str]) -> None:

@@ -23,6 +23,8 @@ def paged_attention(
     arg12: object | None,
     arg13: object | None,
     arg14: object | None,
+    arg15: object | None,
+    arg16: object | None,
     /,
 ) -> object: ...
 def copy_blocks(
@@ -139,6 +141,9 @@ def write_slots(
     arg4: object | None,
     /,
 ) -> tuple[Any, Any]: ...
+def normalize_heads(
+    arg0: mlx.core.array, arg1: mlx.core.array, arg2: float, /
+) -> mlx.core.array: ...
 
 class Backend:
     @property
@@ -198,7 +203,7 @@ def make_step(
     arg4: mlx.core.array | None,
     arg5: mlx.core.array | None,
     arg6: int,
-    arg7: bool,
+    arg7: int | None,
     arg8: int | None,
     /,
 ) -> Step: ...

@@ -72,6 +72,15 @@ class Emulator:
         finally:
             ext.set_backend(False, previous, "")
 
+    @contextmanager
+    def spoiling(self, pipeline):
+        """Inside the block, the pipeline of this name gets the last few of its results wrong."""
+        self._native.emulator_spoil(pipeline.encode())
+        try:
+            yield
+        finally:
+            self._native.emulator_spoil(b"")
+
     def start_afresh(self):
         """Empties the log and the command buffer, and counts commits and lookups from zero."""
         self._native.emulator_start_afresh()

@@ -270,6 +270,7 @@ def test_register_library_explains_a_bad_call(tmp_path):
         register_library(tmp_path / "empty.metallib")
 
 
+@pytest.mark.long
 def test_shaders_pass_the_cases_under_address_sanitizer(emulator):
     Emulator.build(sanitize=True)
     code = """

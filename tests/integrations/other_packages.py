@@ -4,7 +4,6 @@ test_other_packages.py runs this in an interpreter that can import them.
 """
 
 import itertools
-import pickle
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -116,7 +115,4 @@ def audio_llama():
     from mlx_audio.lm.models import llama
 
     model = llama.Model(llama.ModelArgs.from_dict(architectures.config("llama")))
-    run = audio(model) | {"rope": type(model.layers[0].self_attn.rope).__module__}
-    pickled = pickle.dumps(model)
-    caches._LOOKALIKES.clear()  # As in a new process.
-    return run | {"unpickled": launches(pickle.loads(pickled), model.make_cache())}
+    return audio(model) | {"rope": type(model.layers[0].self_attn.rope).__module__}

@@ -217,6 +217,18 @@ def test_copied_model_is_accelerated_and_independent(models):
     assert [decode(one)[1]["RopeCache"] for one in (twin, models[1])] == [0, 2]
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_pickle_of_an_accelerated_model_holds_a_stock_one(paged, protocol):
+    stock, model = pair("qwen3", {"paged": paged})
+    stored = pickle.dumps(model, protocol)
+    assert b"mlx_fused" not in stored
+    loaded = pickle.loads(stored)
+    assert [*map(type, loaded.modules())] == [*map(type, stock.modules())]
+    assert same_bits(decode(loaded)[0], decode(stock)[0])
+    assert decode(model)[1]["RopeCache"] == LAYERS
+
+
 def test_parameters_and_saved_weights_are_unchanged(models, tmp_path):
     models[1].save_weights(str(tmp_path / "weights.safetensors"))
     saved, expected = (

@@ -295,7 +295,7 @@ def test_copy_takes_the_state_that_the_class_of_the_user_gives(duplicate):
     rope.__class__, rope.note = ForgetfulRoPE, "private"
     accelerate(model)
     twin = duplicate(model)
-    assert (part_of(twin, "RoPE").note, run(twin)[1]) == (None, 2)
+    assert (part_of(twin, "RoPE").note, run(twin)[1]) == (None, 0 if duplicate is pickled else 2)
 
 
 def rebuild_attention(model):

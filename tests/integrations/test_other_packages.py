@@ -59,10 +59,6 @@ def test_rope_module_of_the_package_is_the_one_that_fused(runs):
     assert runs["audio_llama"]["rope"].startswith("mlx_audio")
 
 
-def test_unpickled_model_finds_the_caches_of_its_package_again(runs):
-    assert runs["audio_llama"]["unpickled"] == 2
-
-
 def test_only_the_caches_that_behave_as_mlx_lms_are_known(runs):
     kinds = runs["vlm_caches"]
     for name in ("", "Chunked", "Quantized", "Rotating", "Batch", "BatchRotating"):

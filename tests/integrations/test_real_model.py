@@ -106,6 +106,7 @@ def stock_logits(folder, prompts):
     return [model(mx.array([prompt]))[0, -1] for prompt in prompts[:2]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kv_bits", "tolerance"), [(None, 1e-4), (8, 0.03)])
 def test_paged_example_has_the_logits_of_mlx_lm(folder, prompts, stock_logits, kv_bits, tolerance):
     model = load(folder)[0]
@@ -128,10 +129,12 @@ def test_single_generation(fused, tokenizer, prompts, expected):
     assert generate(fused, tokenizer, prompts[0]) == expected[0]
 
 
+@pytest.mark.long
 def test_batched_generation(fused, tokenizer, prompts, texts):
     assert batch_generate(fused, tokenizer, prompts, max_tokens=TOKENS).texts == texts
 
 
+@pytest.mark.long
 def test_speculative_decoding(folder, fused, tokenizer, prompts, expected):
     # Without its last layers the draft is often wrong, so both caches are trimmed.
     draft = load(folder)[0]
@@ -140,6 +143,7 @@ def test_speculative_decoding(folder, fused, tokenizer, prompts, expected):
     assert generate(fused, tokenizer, prompts[1], draft_model=draft) == expected[1]
 
 
+@pytest.mark.long
 def test_generate_command(folder, texts):
     flags = ["--model", folder, "--prompt", PROMPTS[2], "--max-tokens", str(TOKENS), "--temp", "0"]
     command = [sys.executable, "-m", "mlx_fused", "generate", *flags]
@@ -148,6 +152,7 @@ def test_generate_command(folder, texts):
     assert "30 of 30 attention layers fused" in done.stderr
 
 
+@pytest.mark.long
 def test_chat_command(folder, texts):
     flags = ["--model", folder, "--max-tokens", TOKENS, "--temp", 0]
     output = run(sys.executable, "-m", "mlx_fused", "chat", *flags, input=f"{PROMPTS[2]}\nq\n")
@@ -223,6 +228,7 @@ def cached_tokens(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.long
 def test_server_with_concurrent_requests_that_share_a_prefix(folder, texts, tmp_path):
     with serving(folder, tmp_path / "log") as server, ThreadPoolExecutor(4) as pool:
         # The first fills the prompt cache, which the others copy and trim.
@@ -246,6 +252,7 @@ def answers(folder, tmp_path_factory):
         return {question: content(server.ask(question)) for question in QUESTIONS}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bits", [None, 8])
 def test_paged_server_under_load_leaks_nothing(folder, answers, tmp_path, bits):
     random = Random(0)

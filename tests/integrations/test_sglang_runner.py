@@ -13,6 +13,7 @@ from versions import skip_old_mlx_lm
 
 pytestmark = [
     pytest.mark.xdist_group("sglang"),
+    pytest.mark.long,
     pytest.mark.skipif(sys.version_info < (3, 11), reason="SGLang needs Python 3.11"),
 ]
 

@@ -13,6 +13,8 @@ from mlx_fused import accelerate
 from small_models import LAYERS, assert_close, pair, small, tokens
 
 PADDED = functools.partial(caches.BatchKVCache, [4, 0, 1])
+HALF_VALUES = {"head_dim": 64, "v_head_dim": 32, "swa_head_dim": 64, "swa_v_head_dim": 32}
+HALF_VALUES |= {"add_swa_attention_sink_bias": False, "partial_rotary_factor": 0.5}
 
 
 def run(model, make_cache, rows=3, lengths=(6, 1, 3, 1)):
@@ -43,6 +45,28 @@ def test_quantized_cache_takes_our_attention(backend, bits, tolerance):
     assert launches_if_right(pair(), make_cache, 1, tolerance=tolerance) == LAYERS
 
 
+@pytest.mark.parametrize("lengths", [(300,), (200, 200)], ids=["first chunk", "later chunk"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_long_prompt_on_a_quantized_cache_goes_to_stock_attention(backend, bits, lengths):
+    class Dequantized(caches.KVCache):
+        def update_and_fetch(self, *sides):
+            rounded = (mx.dequantize(*mx.quantize(x, 32, bits), 32, bits) for x in sides)
+            return super().update_and_fetch(*rounded)
+
+    stock, model = pair(num_hidden_layers=1)
+    got, launches = run(model, functools.partial(caches.QuantizedKVCache, 32, bits), 1, lengths)
+    assert_close(got, run(stock, Dequantized, 1, lengths)[0], 2e-3)
+    assert launches == (backend == "cpu")
+
+
+def test_quantized_values_of_half_the_size_of_the_keys_take_our_attention(backend):
+    """Their shapes would also fit 4 bits and the size of the keys."""
+    stock, model = pair("mimo_v2_flash", None, **HALF_VALUES)
+    got, launches = run(model, functools.partial(caches.QuantizedKVCache, 32, 8), 1)
+    assert_close(got, run(stock, caches.KVCache, 1)[0], 0.02)
+    assert launches == LAYERS
+
+
 @pytest.mark.parametrize("bits", [2, 3, 6])
 @pytest.mark.usefixtures("quantized_matmul")
 def test_cache_of_a_width_that_we_lack_keeps_stock_attention(device, bits):
@@ -50,8 +74,8 @@ def test_cache_of_a_width_that_we_lack_keeps_stock_attention(device, bits):
     assert launches_if_right(pair(), make_cache, 1, tolerance=0.2) == 0
 
 
-def test_gpu_keeps_stock_attention_where_that_is_as_fast(device):
-    expected = LAYERS * (device == "cpu")
+def test_gpu_keeps_stock_attention_where_that_is_as_fast(backend):
+    expected = LAYERS * (backend == "cpu")
     assert launches_if_right(pair(), caches.KVCache, 1) == expected
     assert launches_if_right(pair(), PADDED, 3, (6, 40)) == expected
 

@@ -13,6 +13,7 @@ from mlx_fused import Rotary, paged_attention, rope_pool_fused
 from mlx_fused._backends import Variant
 from mlx_fused._tools.families.attention.calls import AttentionCall
 from mlx_fused._tools.verify.arrays import LAYOUTS
+from mlx_fused._tools.verify.pools import FORMATS
 
 BLOCK, BLOCKS = 16, 80
 
@@ -154,6 +155,17 @@ def test_head_size_of_a_quantized_v_is_worked_out(size, k_format, v_size, v_form
     k, v = mx.zeros((1, 4, 1, size)), mx.zeros((1, 4, 1, v_size))
     pools = mx.quantize(k, *k_format) if k_format else k, mx.quantize(v, *v_format)
     assert paged_attention(mx.zeros((1, 1, size)), *pools, mx.array([4])).shape == (1, 1, v_size)
+
+
+@pytest.mark.parametrize(("bits", "group_size"), FORMATS)
+@pytest.mark.parametrize(("size", "v_size"), [(128, 256), (256, 128), (64, 128), (128, 128)])
+def test_either_keyword_settles_the_format_of_v(bits, group_size, size, v_size):
+    q, k, v = normal(1, 2, size), normal(1, 9, 1, size), normal(1, 9, 1, v_size)
+    v, lengths = mx.quantize(v, group_size, bits), mx.array([9])
+    expected = paged_attention(q, k, mx.dequantize(*v, group_size, bits), lengths)
+    both = {"v_bits": bits, "v_group_size": group_size}
+    for said in (both, *({name: value} for name, value in both.items())):
+        assert distance(paged_attention(q, k, v, lengths, **said), expected) < 1e-5
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -148,7 +148,9 @@ def attention_calls(draw):
         queries=draw(st.none() | exactly(count, st.integers(0, 3) | st.integers(14, 24))),
         heads=(kv_heads * draw(st.integers(1, 5)), kv_heads),
         size=size,
-        v_size=None if formats[1] else draw(st.none() | st.integers(1, 150)),
+        v_size=draw(
+            st.none() | (st.sampled_from([128, 256]) if formats[1] else st.integers(1, 150))
+        ),
         layout=draw(st.sampled_from(["NHD", "HND", "flat"])),
         block_size=draw(st.integers(1, 70)),
         k_format=formats[0],

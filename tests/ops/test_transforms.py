@@ -24,6 +24,14 @@ def test_compiled_call_gives_the_eager_bits_at_each_size(backend, shapeless):
         assert all(map(same_bits, got, rope_pool_fused(**call_arguments(tokens, capacity=slots))))
 
 
+def test_shapeless_compile_keeps_the_count_that_locate_tokens_was_traced_with():
+    def positions(x):
+        return locate_tokens(mx.array([4]), mx.array([0, 9]), len(x), block_size=16)[0]
+
+    compiled = mx.compile(positions, shapeless=True)
+    assert [compiled(mx.zeros(count)).tolist() for count in (2, 3)] == [[4, 5], [4, 5]]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"positions": mx.arange(4)}, "positions must have shape"), ({"size": 128}, "stay the same")],

@@ -16,7 +16,7 @@ from scikit_build_core.settings.skbuild_read_settings import SettingsReader
 
 from toolchain import LLVM, ROOT, require, run, unpacked_wheels
 
-pytestmark = pytest.mark.xdist_group("macos")
+pytestmark = [pytest.mark.xdist_group("macos"), pytest.mark.long]
 
 LOAD_DYLIB, RPATH, BUILD_VERSION, ARM64 = 0xC, 0x8000001C, 0x32, 0x0100000C
 

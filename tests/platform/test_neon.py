@@ -10,7 +10,7 @@ from mlx_fused._tools.verify.arrays import DTYPES
 from mlx_fused._tools.verify.cases import CASES
 from toolchain import LLVM, MLX_ROOT, ROOT, require, run
 
-pytestmark = pytest.mark.xdist_group("neon")
+pytestmark = [pytest.mark.xdist_group("neon"), pytest.mark.long]
 
 FLAGS = ["-std=c++20", "-DNDEBUG", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}"]
 COMPILERS = {

@@ -148,6 +148,7 @@ def test_selftest_reports_a_wrong_kernel_and_fails(monkeypatch, capsys):
     assert re.search(r"FAILED rope, plain, float32, .*elements wrong", capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_bench_writes_a_table_json_and_a_plot(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(timing.Chain, "layers", 2)
     files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]

@@ -1,4 +1,4 @@
-// Stands in front of a real back end. It logs each launch, and can change it in one of two ways.
+// Stands in front of a real back end. It logs each launch, and can change it in a few ways.
 #include "csrc/backend/backend.h"
 
 #include <utility>
@@ -8,6 +8,8 @@ namespace mlx_fused {
 namespace {
 
 std::string launches;
+
+constexpr int kRepeats = 40;
 
 class Probe : public Backend {
  public:
@@ -30,6 +32,12 @@ class Probe : public Backend {
     changed.bindings = bindings;
     if (mode_ == "misname") {
       changed.kernel = "nameless";
+    }
+    // Attention and the writes give the same result however often they run.
+    if (mode_ == "slow " + std::string(launch.family)) {
+      for (int i = 0; i < kRepeats; ++i) {
+        inner_.launch(changed, stream);
+      }
     }
     if (mode_ != "twice") {
       return inner_.launch(changed, stream);

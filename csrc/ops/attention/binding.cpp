@@ -21,6 +21,8 @@ nb::object bind_paged_attention(
     Any sinks,
     Any kv_starts,
     Any layout,
+    Any v_bits,
+    Any v_group_size,
     Any return_lse,
     Any stream) {
   const PoolArguments read(kOp);
@@ -46,7 +48,9 @@ nb::object bind_paged_attention(
       .softcap = read.optional_real("softcap", softcap),
       .causal = read.flag("causal", causal),
       .heads_first = read.heads_first(layout),
-      .returns_lse = read.flag("return_lse", return_lse)};
+      .returns_lse = read.flag("return_lse", return_lse),
+      .v_bits = read.optional_integer("v_bits", v_bits),
+      .v_group_size = read.optional_integer("v_group_size", v_group_size)};
   Results out(paged_attention(call, arrays, read.stream(stream)));
   return call.returns_lse ? out.tuple({out.array(), out.array()}) : out.array();
 }

@@ -27,6 +27,13 @@ void check_options(const Call& call) {
   if (call.window && !call.causal) {
     refuse(kOp, "window_size needs causal=True, but got causal=False");
   }
+  if (call.v_bits && *call.v_bits != 4 && *call.v_bits != 8) {
+    refuse(kOp, "v_bits must be None, 4 or 8, but got ", *call.v_bits);
+  }
+  if (const int64_t size = call.v_group_size.value_or(64);
+      size != 32 && size != 64 && size != 128) {
+    refuse(kOp, "v_group_size must be None, 32, 64 or 128, but got ", size);
+  }
 }
 
 void check_head_size(const char* name, int64_t size) {
@@ -37,13 +44,7 @@ void check_head_size(const char* name, int64_t size) {
 
 // The shapes of a triple may fit two formats: 8 bits, or 4 bits in groups twice as large. So this
 // prefers the head size of K, then the format of K, then the largest size that is at most K's.
-int value_size(const Pool& k, const Pool& v, int k_size) {
-  const int last = v.rows->ndim() > 0 ? v.rows->shape(-1) : 0;
-  if (!v.is_quantized()) {
-    return last;
-  }
-  const int64_t words = std::min(last, kMaxHeadSize);
-  const int64_t groups = v.scales->ndim() > 0 ? v.scales->shape(-1) : 0;
+int likeliest_value_size(const Pool& k, int k_size, int64_t words, int64_t groups) {
   const int with_8_bits = int(4 * words);
   const int with_4_bits = int(8 * words);
   if (with_8_bits != 32 * groups && with_8_bits != 64 * groups) {
@@ -56,6 +57,33 @@ int value_size(const Pool& k, const Pool& v, int k_size) {
     return int(words * k_size / k.rows->shape(-1));
   }
   return with_4_bits <= k_size ? with_4_bits : with_8_bits;
+}
+
+int64_t value_size(const Call& call, const Pool& k, const Pool& v, int k_size) {
+  const auto last_axis = [](const mx::array& x) { return x.ndim() > 0 ? x.shape(-1) : 0; };
+  const int64_t words = last_axis(*v.rows);
+  if (!v.is_quantized()) {
+    if (call.v_bits || call.v_group_size) {
+      refuse(
+          kOp, call.v_bits ? "v_bits" : "v_group_size",
+          " must be None unless v_pool is quantized, but got ",
+          call.v_bits ? *call.v_bits : *call.v_group_size);
+    }
+    return words;
+  }
+  const int64_t groups = last_axis(*v.scales);
+  if (!call.v_group_size) {
+    return call.v_bits
+        ? 32 * words / *call.v_bits
+        : likeliest_value_size(k, k_size, std::min<int64_t>(words, kMaxHeadSize), groups);
+  }
+  const int64_t size = groups * *call.v_group_size;
+  if (call.v_bits && size * *call.v_bits != 32 * words) {
+    refuse(
+        kOp, "v_bits and v_group_size must fit the shapes of v_pool, ", v.rows->shape(), " and ",
+        v.scales->shape(), ", but got ", *call.v_bits, " and ", *call.v_group_size);
+  }
+  return size;
 }
 
 // Returns the head size of V.
@@ -74,12 +102,12 @@ int check_pools(const Call& call, const Operands& arrays) {
         kOp, "q must have a multiple of the ", heads, " heads that k_pool has with layout ",
         call.heads_first ? "HND" : "NHD", ", but got shape ", q.shape());
   }
-  const int size = value_size(k, v, q.shape(2));
+  const int64_t size = value_size(call, k, v, q.shape(2));
   check_head_size("v_pool", size);
   check_pool(
       rules, v, {"v_pool", "v_pool's scales", "v_pool's biases"},
-      {heads, size, "with the slots and heads of k_pool"});
-  return size;
+      {heads, int(size), "with the slots and heads of k_pool"});
+  return int(size);
 }
 
 void check_batch(const Operands& arrays) {

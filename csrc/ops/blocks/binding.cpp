@@ -1,4 +1,4 @@
-// The Python bindings of copy_blocks, and of the gather, which only the tests call in this way.
+// The Python bindings of copy_blocks, and of the gather, which only checks call in this way.
 #include "csrc/core/binding.h"
 
 #include "csrc/ops/blocks/gather.h"

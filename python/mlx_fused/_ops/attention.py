@@ -25,6 +25,8 @@ def paged_attention(
     sinks: mx.array | None = None,
     kv_starts: mx.array | None = None,
     layout: Literal["NHD", "HND"] = "NHD",
+    v_bits: int | None = None,
+    v_group_size: int | None = None,
     return_lse: bool = False,
     validate: bool = False,
     stream: Stream = None,
@@ -54,6 +56,9 @@ def paged_attention(
             scaled nor capped, whose value is zero.
         kv_starts: ``[B]``. Keys before this are not seen, as with left padding.
         layout: ``"HND"`` for pools of shape ``[blocks, Hkv, block_size, D]``.
+        v_bits: The ``bits`` that ``v_pool`` was quantized with. Its shapes can fit two formats,
+            so give this or ``v_group_size`` whenever ``Dv`` may differ from ``D``.
+        v_group_size: The ``group_size`` that it was quantized with.
         return_lse: Also return the logarithm of the sum of ``exp(score)``, the sink included.
         validate: Evaluate the index arrays now. Raise if ``cu_seqlens`` falls or passes T, if a
             length is negative or passes the table, or if a visible key has no block in the pool.
@@ -74,7 +79,7 @@ def paged_attention(
     # fmt: off
     result = ext.paged_attention(
         q, k_pool, v_pool, kv_lens, cu_seqlens, block_table, scale, causal, window_size, softcap,
-        sinks, kv_starts, layout, return_lse, stream,
+        sinks, kv_starts, layout, v_bits, v_group_size, return_lse, stream,
     )
     # fmt: on
     if validate:

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._backends import Variant
+from .._backends import Variant, on_gpu
 from .._integrations.mlx_lm import commands as lm_commands
 from . import info
 from .bench import models, report, timing
@@ -65,8 +65,11 @@ def _bench_model(options: argparse.Namespace, facts: dict[str, Any]) -> None:
         summary = [*ways.values()][-1](model)
     except (OSError, ValueError) as error:
         sys.exit(f"mlx-fused: cannot time {options.model}: {error}")
-    print(f"\n{options.model}\n{summary}\n\n{models.HEADER}", flush=True)
-    prompt, batch, tokens, rounds = (4096, 8, 64, 3) if timing.on_gpu() else (64, 4, 8, 1)
+    print(
+        f"\n{options.model}\n{summary}\n{models.tuning(summary.tuning)}\n{models.HEADER}",
+        flush=True,
+    )
+    prompt, batch, tokens, rounds = (4096, 8, 64, 3) if on_gpu() else (64, 4, 8, 1)
     prompt, batch = options.prompt or prompt, options.batch or batch
     results: list[models.Result] = []
     for lengths in ([prompt], models.ragged(prompt, batch)):
@@ -77,7 +80,8 @@ def _bench_model(options: argparse.Namespace, facts: dict[str, Any]) -> None:
         _progress("")
         print(models.rows(own), flush=True)
     if options.json:
-        document = {"system": facts, "model": options.model, "report": str(summary)}
+        document: dict[str, Any] = {"system": facts, "model": options.model, "report": str(summary)}
+        document["tuning"] = [asdict(one) | {"choice": one.choice} for one in summary.tuning]
         _write_json(options.json, document | {"results": [*map(asdict, results)]})
     if options.plot:
         models.plot(results, f"{options.model} on {facts['device']}", options.plot)
@@ -96,7 +100,7 @@ def _bench_ops(options: argparse.Namespace, facts: dict[str, Any]) -> None:
     if choices:
         print("Forced:", ", ".join(f"{name} {value}" for name, value in choices.items()))
     print(report.HEADER, flush=True)
-    sizes = options.tokens or ([1, 8, 64, 512, 4096] if timing.on_gpu() else [1, 64, 512])
+    sizes = options.tokens or ([1, 8, 64, 512, 4096] if on_gpu() else [1, 64, 512])
     work = [(op, tokens) for op in options.ops or report.CONTESTS for tokens in sizes]
     results = []
     for done, (op, tokens) in enumerate(work):

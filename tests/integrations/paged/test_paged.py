@@ -38,7 +38,7 @@ def test_long_padded_prompts_are_right_on_whichever_attention_they_take(device, 
 
 
 @pytest.mark.parametrize("alone", [True, False], ids=["alone", "interleaved"])
-def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(device, windowed, alone):
+def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(backend, windowed, alone):
     gathers = []
 
     def play(model):
@@ -52,7 +52,7 @@ def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(device, windowed, 
 
     agree(windowed, play)
     # By the third chunk, the windowed layer has blocks again that it freed.
-    assert gathers[3:5] == [0, 2 * LAYERS * (device == "gpu" and not alone)]
+    assert gathers[3:5] == [0, 2 * LAYERS * (backend != "cpu" and not alone)]
 
 
 @pytest.mark.parametrize("plentiful", [True, False])
@@ -141,7 +141,7 @@ def test_speculative_decoding_gives_the_tokens_of_plain_decoding(device, changes
 
 
 def test_two_models_have_pools_of_their_own(models):
-    others = small("qwen3"), copy.deepcopy(models[1]), pickle.loads(pickle.dumps(models[1]))
+    others = small("qwen3"), copy.deepcopy(models[1])
     accelerate(others[0], paged=True)
     own = prompted(models[1], 40)
     for other in others:
@@ -205,9 +205,8 @@ def test_quantized_pools_batch_share_and_have_windows_all_at_once(backend, bits,
 def test_quantized_pools_give_the_logits_of_the_stock_quantized_cache(device):
     stock, model = pair("qwen3", PAGED | {"kv_bits": 8, "kv_group_size": 32})
     cache = prompted(model, 37)
-    dense = [layer.to_dense() for layer in cache]
-    assert type(dense[0]) is caches.QuantizedKVCache
-    assert_close(go_on(model, cache, 0), go_on(stock, dense, 0), 2e-3)
+    dense = [layer.to_dense().to_quantized(32, 8) for layer in cache]
+    assert_close(go_on(model, cache, 0), go_on(stock, dense, 0), 5e-3)
 
 
 @pytest.mark.parametrize("length", [0, 7, 50])

@@ -1,12 +1,11 @@
 """Speeds up the attention layers of an mlx-lm model in place, with no code for any one model."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import mlx.core as mx
-from mlx.utils import tree_flatten
-
-from . import guard, hooks, trial
+from . import hooks, startup, trial
 from .paged.model import Pager, pagers_in, read_format
 from .paged.store import Format
 from .report import Report
@@ -16,9 +15,6 @@ __all__ = ["Report", "accelerate", "restore"]
 
 # caches.py repeats the bookkeeping of these releases.
 _MLX_LM_RELEASES = ("0.31.3", "0.32.")
-
-# A layer with this obstacle keeps its hooks, since its caller may yet bring mlx-lm's caches.
-_OTHER_CACHE = "it is given no cache of a known class"
 
 
 def _modules(op: str, model: Any) -> dict[str, Any]:
@@ -37,16 +33,15 @@ def _mlx_lm_version() -> str:
     return str(mlx_lm.__version__)
 
 
-def _dtype_of(model: Any) -> mx.Dtype:
-    kinds = (mx.bfloat16, mx.float16, mx.float32)
-    parameters: Any = tree_flatten(model.parameters())
-    present = {x.dtype for _, x in parameters}
-    return next((dtype for dtype in kinds if dtype in present), mx.float32)
-
-
 def _judge(
-    named: dict[str, Any], faults: dict[str, str], paged: bool, format: Format | None
+    named: dict[str, Any],
+    paged: bool,
+    format: Format | None,
+    faults: dict[str, str],
+    slower: dict[str, frozenset[tuple[str, str]]],
 ) -> tuple[dict[str, hooks.Layer], dict[str, trial.Verdict]]:
+    """`faults` are by kernel, and `slower` by layer."""
+    restore(named[""])
     paths = [path for path, module in named.items() if hooks.is_attention(module)]
     if not (version := _mlx_lm_version()).startswith(_MLX_LM_RELEASES):
         why = f"it needs mlx-lm {' or '.join(_MLX_LM_RELEASES)}x, and this is {version}"
@@ -55,7 +50,12 @@ def _judge(
     for path in paths:
         layer = hooks.Layer.read(named[path])
         no_fusion = layer.no_fusion or faults.get("rope")
-        layers[path] = replace(layer, no_fusion=no_fusion, no_attention=faults.get("attention"))
+        layers[path] = replace(
+            layer,
+            no_fusion=no_fusion,
+            no_attention=faults.get("attention"),
+            slower=slower.get(path, frozenset()),
+        )
     no_pools = next((why for kernel, why in faults.items() if kernel != "attention"), None)
     pages = paged and not no_pools
     verdicts = trial.find_verdicts(named, layers, lambda: Pager(format, True) if pages else None)
@@ -64,16 +64,33 @@ def _judge(
     return layers, {path: verdicts[path] for path in paths}
 
 
-def _report(verdicts: dict[str, trial.Verdict], paged: bool) -> Report:
+def _slower(
+    verdicts: dict[str, trial.Verdict], timings: dict[startup.Use, startup.Timing]
+) -> dict[str, frozenset[tuple[str, str]]]:
+    lost = {use: (one.kernel, one.cache) for use, one in timings.items() if one.choice == "stock"}
+    return {
+        path: frozenset(lost[use] for use in verdict.uses if use in lost)
+        for path, verdict in verdicts.items()
+    }
+
+
+def _report(
+    verdicts: dict[str, trial.Verdict], paged: bool, timings: Iterable[startup.Timing]
+) -> Report:
     fields: list[Any] = []
     for question in ("no_fusion", "no_attention", "not_paged")[: 2 + paged]:
         reasons = {path: why for path, one in verdicts.items() if (why := getattr(one, question))}
         fields += [path for path in verdicts if path not in reasons], reasons
-    return Report(*fields)
+    return replace(Report(*fields), tuning=list(timings))
 
 
 def accelerate(
-    model: Any, *, paged: bool = False, kv_bits: int | None = None, kv_group_size: int = 64
+    model: Any,
+    *,
+    paged: bool = False,
+    kv_bits: int | None = None,
+    kv_group_size: int = 64,
+    tune: bool = True,
 ) -> Report:
     """Speed up what an mlx-lm model does between its QKV projections and its output projections.
 
@@ -84,8 +101,8 @@ def accelerate(
     The model is changed in place, and its parameters are not. Any single call that cannot be
     fused runs as before, and so does any code that you patch. Calling this twice is harmless. If
     it raises, the model is as it was. To find out what fuses, it runs the model's code three times
-    on a dummy token, and then puts the model's state back. On a GPU it first compares each kernel
-    with stock MLX, and warns and leaves it out if they disagree.
+    on a dummy token, and then puts the model's state back. On a GPU it compares each kernel with
+    stock MLX at the model's own sizes, and warns and leaves it out if they disagree.
 
     Args:
         model: The model.
@@ -93,39 +110,49 @@ def accelerate(
             sliding-window ones. A batch then has no padding, and copies of a cache share memory.
         kv_bits: 4 or 8, to quantize the pools. Needs ``paged``.
         kv_group_size: 32, 64 or 128: how many features share a scale. It must divide the head size.
+        tune: On a GPU, time each kernel that stock MLX can stand in for, and leave out one that is
+            clearly slower. ``False`` takes the built-in choices.
 
     Returns:
         A report that prints as a summary. ``fused``, ``attention`` and ``paged`` list the paths of
         the attention modules that are so. ``skipped``, ``stock_attention`` and ``not_paged`` map
-        the path of each other one to the reason.
+        the path of each other one to the reason. ``tuning`` has the times and the choices.
 
     Raises:
         ValueError: An option is wrong, or ``kv_bits`` is given and no layer can be paged.
     """
     named = _modules("accelerate", model)
     format = read_format(paged, kv_bits, kv_group_size)
-    kernels = ("rope", "attention", *(("gather", "copy_blocks") if paged else ()))
-    faults = guard.find_faults(kernels, _dtype_of(model), format)
+    if not isinstance(tune, bool):
+        raise TypeError(f"[accelerate] tune must be a bool, but got {type(tune).__name__}.")
     pagers = pagers_in(named)
     with Snapshot() as on_failure:
         for module in named.values():
             on_failure.note(module)
-        restore(model)
-        layers, verdicts = _judge(named, faults, paged, format)
-        report = _report(verdicts, paged)
+        layers, verdicts = _judge(named, paged, format, {}, {})
+        uses = list(dict.fromkeys(use for one in verdicts.values() for use in one.uses))
+        faults = startup.find_faults(uses)
+        timings = startup.time_uses(use for use in uses if tune and use.is_spared_by(faults))
+        slower = _slower(verdicts, timings)
+        if faults or any(slower.values()):
+            layers, verdicts = _judge(named, paged, format, faults, slower)
+        report = _report(verdicts, paged, timings.values())
         if format and not report.paged:
             why = next(iter(report.not_paged.values()), "it has no attention module")
             raise ValueError(f"[accelerate] kv_bits needs a layer that can be paged, but {why}")
         for path, layer in layers.items():
             no_fusion, no_attention = verdicts[path].no_fusion, verdicts[path].no_attention
-            if no_fusion == _OTHER_CACHE:
+            # These two reasons hold only for the caches that were tried.
+            if no_fusion in (trial.OTHER_CACHE, trial.SLOWER):
                 layer.hook()
-            elif not (no_fusion and no_attention):
+            elif not no_fusion or no_attention in (None, trial.SLOWER):
                 replace(layer, no_fusion=no_fusion).hook()
         for path in named.keys() & {one.paged_by for one in verdicts.values()}:
             # With the same options, new caches can still join those that are in use.
             keeps = path in pagers and pagers[path].format == format
-            hooks.page(named[path], pagers[path] if keeps else Pager(format))
+            pager = pagers[path] if keeps else Pager(format)
+            pager.require_format = partial(startup.require_format, uses)
+            hooks.page(named[path], pager)
         on_failure.pop_all()
     return report
 

@@ -34,6 +34,8 @@ _STATE = "_mlx_fused"
 # The module's attributes at the time that its state was worked out. The extension writes it.
 _SETTINGS = "_mlx_fused_settings"
 
+_OURS = (_STATE, _SETTINGS, PAGER)
+
 NOT_RUN = "a decoding step does not run it"
 
 
@@ -131,34 +133,37 @@ def _hooked_call(stock: type, role: str, known: tuple[caches.Known, ...]) -> obj
     return make(stock, [call, function_of(mx.fast, op)], partial(_read_again, role))
 
 
-def _blank(stock: type, role: str) -> Any:
-    if role == "attention":
-        caches.learn([stock])
-    return dict.__new__(_subclass(stock, role))
-
-
-_blank.__module__ = "mlx_fused._accelerate.hooks"  # The name that pickles have for it.
-
-
 def _subclass(stock: type, role: str) -> Any:
     return _subclass_knowing(stock, role, caches.classes() if role == "attention" else ())
 
 
+def _reduce_as_stock(module: Any, protocol: int) -> Any:
+    """What the module's stock class would give pickle, had it never been hooked."""
+    stock: Any = stock_of(type(module))
+    make, arguments, *rest = stock.__reduce_ex__(module, max(protocol, 2))
+    if make.__name__ == "__newobj__":  # Pickle would insist on the module's present class.
+        make = stock.__new__
+    if rest and type(rest[0]) is dict:
+        rest[0] = {name: value for name, value in rest[0].items() if name not in _OURS}
+    return make, tuple(stock if one is type(module) else one for one in arguments), *rest
+
+
+def _hooked_copy(module: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Unlike a pickle, a copy stays accelerated. It is deep if there is a memo."""
+    twin = copy._reconstruct(module, memo, *_reduce_as_stock(module, 4))  # type: ignore[attr-defined]
+    object.__setattr__(twin, "__class__", type(module))
+    ours = {name: vars(module)[name] for name in vars(module).keys() & {_STATE, PAGER}}
+    vars(twin).update(copy.deepcopy(ours, memo))
+    return twin
+
+
 @cache
 def _subclass_knowing(stock: Any, role: str, known: tuple[caches.Known, ...]) -> Any:
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        """Pickle finds classes by name, which would give the stock one."""
-        make, arguments, *rest = stock.__reduce_ex__(self, max(protocol, 2))
-        if make.__name__ == "__newobj__":
-            make, arguments = _blank, (stock, role)
-        if rest and type(rest[0]) is dict:
-            rest[0] = {name: value for name, value in rest[0].items() if name != _SETTINGS}
-        return make, tuple(stock if one is type(self) else one for one in arguments), *rest
-
     own: dict[str, object] = {"make_cache": MAKE_CACHE}
     if role != "model":
         own = {"__call__": _hooked_call(stock, role, known)}
-    return transparent_subclass(stock, own | {"__reduce_ex__": __reduce_ex__})
+    own |= {name: _hooked_copy for name in ("__copy__", "__deepcopy__") if not hasattr(stock, name)}
+    return transparent_subclass(stock, own | {"__reduce_ex__": _reduce_as_stock})
 
 
 def _set_state(module: Any, state: object) -> None:
@@ -181,7 +186,7 @@ def page(model: Any, pager: Pager) -> None:
 
 def unhook(module: Any) -> None:
     object.__setattr__(module, "__class__", stock_of(type(module)))
-    for name in (_STATE, _SETTINGS, PAGER):
+    for name in _OURS:
         vars(module).pop(name, None)
 
 
@@ -215,6 +220,7 @@ class Layer:
     children: list[tuple[Any, str, object]]
     no_fusion: str | None = None
     no_attention: str | None = None
+    slower: frozenset[tuple[str, str]] = frozenset()  # The kernels that lose, and on which caches.
 
     @classmethod
     def read(cls, attention: Any) -> "Layer":
@@ -237,6 +243,8 @@ class Layer:
         """Returns its status: whether a call has been "fused", and the last "obstacle" to that."""
         status: dict[str, Any] = {"fused": False, "obstacle": NOT_RUN}
         status |= {name: True for name in ("no_fusion", "no_attention") if getattr(self, name)}
+        if self.slower:
+            status["slower"] = set(self.slower)
         for child in () if self.no_fusion else self.children:
             _attach(*child)
         _attach(self.attention, "attention", status)

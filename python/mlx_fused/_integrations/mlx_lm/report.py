@@ -2,7 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+
+from .startup import Timing
 
 
 def _reasons(verb: str, reasons: dict[str, str]) -> list[str]:
@@ -18,6 +19,8 @@ class Report:
         attention: Those whose attention we can take over.
         paged: Those whose keys and values are in pools. Without ``paged=True``, this and
             ``not_paged`` are empty.
+        tuning: Each kernel that was timed against stock MLX, with both times and the choice. The
+            summary has only those that were left out.
     """
 
     fused: list[str]
@@ -26,6 +29,7 @@ class Report:
     stock_attention: dict[str, str] = field(default_factory=dict)
     paged: list[str] = field(default_factory=list)
     not_paged: dict[str, str] = field(default_factory=dict)
+    tuning: list[Timing] = field(default_factory=list, compare=False)
 
     def __str__(self) -> str:
         total = len(self.fused) + len(self.skipped)
@@ -35,16 +39,5 @@ class Report:
         lines += _reasons("skipped", self.skipped) + _reasons("not paged", self.not_paged)
         if self.paged or self.not_paged:
             lines += _reasons("with stock attention", self.stock_attention)
+        lines += [f"  {timing}" for timing in self.tuning if timing.choice == "stock"]
         return "\n".join(lines)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name in _FIRST}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Report(**state)))
-
-
-# A pickle may have only these fields.
-_FIRST = ("fused", "skipped")
-
-Report.__module__ = "mlx_fused._accelerate"  # The name that pickles have for it.

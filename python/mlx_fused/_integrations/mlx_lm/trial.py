@@ -12,14 +12,21 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from . import caches
+from . import caches, startup
 from .hooks import NOT_RUN, Layer
 from .paged.cache import PagedKVCache
 from .paged.model import Pager, why_not_paged
 from .snapshot import Snapshot
+from .startup.use import Storage, Use
 
 # The first call makes the caches, and the second may still have to grow them.
 _STEPS = 3
+
+# A layer with this obstacle keeps its hooks, since its caller may yet bring mlx-lm's caches.
+OTHER_CACHE = "it is given no cache of a known class"
+
+# The extension gives this reason where the tuning has left a kernel out.
+SLOWER = "stock MLX is faster on this device"
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,22 @@ class Verdict:
     no_attention: str | None
     not_paged: str | None
     paged_by: str | None = None  # The path of the model whose make_cache has to page.
+    uses: tuple[Use, ...] = ()
 
 
 @dataclass
 class _Notes:
     """What the hook of one layer notes in one step."""
 
+    pools: Storage | None
     attention: str | None = NOT_RUN
     caches: list[Any] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+
+    def note_use(self, kind: str, is_paged: bool, *parts: Any) -> None:
+        # A layer without a cache may read the pools of another.
+        pools = self.pools if is_paged or not self.caches else None
+        self.uses += [use for read in startup.READERS[kind] for use in read(pools, *parts)]
 
     def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_patched: bool) -> None:
         self.attention = "it does not call stock attention"
@@ -58,7 +73,7 @@ class _Notes:
     def why_stock_attention(self) -> str | None:
         # These two are never quantized, and have no padded batch whose mask we know.
         kinds = set(map(caches.kind_of, self.caches)) & {"ChunkedKVCache", "RotatingKVCache"}
-        if kinds and not self.attention and mx.default_device() == mx.Device(mx.gpu):
+        if kinds and not self.attention and startup.is_needed():
             return f"on a GPU, a {kinds.pop()} is left to stock attention"
         return self.attention
 
@@ -80,8 +95,10 @@ def _run(
     maker: str,
     layers: Mapping[str, Layer],
     pager: Pager | None,
+    convert: Callable[[Any], Any] = lambda cache: cache,
 ) -> dict[str, Verdict]:
     """Runs the model at `path` with the caches that are usual for the one at `maker`."""
+    pools = Storage(True, pager.format) if pager else None
     way = [p for p in named if _contains(maker, p) and _contains(p, next(iter(layers)))]
     make_cache = _cache_maker([named[p] for p in sorted(way, key=len)])
     with Snapshot() as snapshot:
@@ -92,18 +109,23 @@ def _run(
         cache = snapshot.protect(make_cache(named[maker]))  # It may be one that is in use.
         made: Any = tree_flatten(cache)
         caches.learn(map(type, [*named.values(), *(one for _, one in made)]))
-        cache = pager.page(cache) if pager else cache
+        cache = pager.page(cache) if pager else convert(cache)
         for _ in range(_STEPS):
             statuses = {p: layer.hook() for p, layer in layers.items()}
             for status in statuses.values():
-                status["trial"] = _Notes()
+                status["trial"] = _Notes(pools)
             named[path](mx.zeros((1, 1), mx.int32), cache=cache)
+    of_pools = _Notes(pools)
+    for store in pager.stores.values() if pager else ():
+        for geometry in store.geometries():
+            of_pools.note_use("pools", True, *geometry)
     return {
         p: Verdict(
             layers[p].no_fusion or (None if status["fused"] else status["obstacle"]),
             layers[p].no_attention or status["trial"].why_stock_attention(),
             status["trial"].why_not_paged(),
             maker if pager and not status["trial"].why_not_paged() else None,
+            (*status["trial"].uses, *of_pools.uses),
         )
         for p, status in statuses.items()
     }
@@ -131,6 +153,33 @@ def _run_paged(
     return {p: replace(verdict, not_paged=why) for p, verdict in verdicts.items()}
 
 
+def _as_mlx_lms(cache: Any) -> Any:
+    from mlx_lm.models.cache import KVCache
+
+    def is_unknown(one: Any) -> bool:
+        return hasattr(one, "update_and_fetch") and not caches.kind_of(one)
+
+    return [KVCache() if is_unknown(one) else one for one in cache]
+
+
+def _try(
+    named: Mapping[str, Any],
+    path: str,
+    maker: str,
+    layers: Mapping[str, Layer],
+    pager: Pager | None,
+) -> dict[str, Verdict]:
+    """Adds the uses that a layer would have, if its caller brought mlx-lm's caches."""
+    verdicts = _run_paged(named, path, maker, layers, pager)
+    if not startup.is_needed() or all(one.no_fusion != OTHER_CACHE for one in verdicts.values()):
+        return verdicts
+    try:
+        others = _run(named, path, maker, layers, None, _as_mlx_lms)
+    except Exception:  # The model cannot take them, so it has no further use.
+        return verdicts
+    return {p: replace(one, uses=one.uses + others[p].uses) for p, one in verdicts.items()}
+
+
 def _contains(outer: str, inner: str) -> bool:
     return not outer or f"{inner}.".startswith(f"{outer}.")
 
@@ -151,7 +200,7 @@ def find_verdicts(
         makers = [p for p in models if _contains(p, path) and hasattr(named[p], "make_cache")]
         for maker in dict.fromkeys([*makers, path]) if inside else ():
             try:
-                verdicts |= _run_paged(named, path, maker, inside, make_pager())
+                verdicts |= _try(named, path, maker, inside, make_pager())
                 break
             except Exception as error:  # The report names it, unless a model further in runs.
                 why = _raised("a trial step", error)

@@ -12,9 +12,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..._integrations.mlx_lm import accelerate, restore
+from ..._integrations.mlx_lm.startup import Timing
 
 # Each takes a model, and prepares it.
-Ways = Mapping[str, Callable[[Any], object]]
+Ways = Mapping[str, Callable[[Any], Any]]
 
 
 def ways(*kv_bits: int) -> Ways:
@@ -112,6 +113,20 @@ HEADER = (
     "| prompts        | way          | tokens/s | speed-up | first token, ms | peak memory, GB |\n"
     "| -------------- | ------------ | -------: | -------: | --------------: | --------------: |"
 )
+
+
+def tuning(timings: Sequence[Timing]) -> str:
+    """A table of what accelerate timed at start-up, if it timed anything."""
+    lines = [
+        f"| {one.kernel:<9} | {one.cache:<5} | {one.shape:<39} | {one.ours:>8.1f} "
+        f"| {one.stock:>9.1f} | {one.choice:<5} |\n"
+        for one in timings
+    ]
+    header = (
+        f"\n| kernel    | cache | {'one layer':<39} | ours, us | stock, us | uses  |\n"
+        f"| --------- | ----- | {'-' * 39} | -------: | --------: | ----- |\n"
+    )
+    return header + "".join(lines) if lines else ""
 
 
 def rows(results: Sequence[Result]) -> str:

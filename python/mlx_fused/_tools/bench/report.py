@@ -6,9 +6,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..._backends import Variant
+from ..._backends import Variant, on_gpu
 from ..families import gathered
-from .timing import Contest, forced, microseconds, on_gpu, one_op
+from .timing import Contest, forced, microseconds, one_op
 
 CONTESTS: dict[str, Callable[[int], Contest]] = gathered("contests", "CONTESTS")
 

@@ -8,17 +8,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..._backends import Variant
+from ..._backends import Variant, on_gpu
 
 # Builds the graph of a whole chain, and returns what to evaluate.
 Step = Callable[[], Any]
 
 _MOST_LAYERS = 32
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 200, 0.1
-
-
-def on_gpu() -> bool:
-    return mx.default_device() == mx.Device(mx.gpu)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...._extension import ext
 from . import dense
 from .sequences import Batch, Sequence
 from .step import Step, layout_of, upload
-from .store import Store
+from .store import Format, Store
 
 
 class _Unsaved:
@@ -197,23 +197,39 @@ class PagedKVCache:
         return n
 
     def to_dense(self) -> Any:
-        """The cache of mlx-lm's own that has the same contents. It shares nothing with this one."""
+        """A copy as one of mlx-lm's own caches, dequantized. It shares nothing with this one."""
         self._take_back()
         with self._store.lock:
             self._store.check(self._batch)
             return dense.to_dense(self._store, self._layer, self._batch)
 
-    def to_quantized(self, group_size: int = 64, bits: int = 4) -> Any:
-        """mlx-lm calls this in every step, if it is given kv_bits itself."""
-        format = self._store.format
-        if format is None:
-            return self.to_dense().to_quantized(group_size, bits)
-        if format != (bits, group_size):
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> "PagedKVCache":
+        """A copy in quantized pools. mlx-lm asks in every step, if it is given kv_bits itself."""
+        wanted, store, batch = Format.at_least(bits, group_size), self._store, self._batch
+        if store.format == wanted:
+            return self
+        if store.format:
             raise ValueError(
-                f"[accelerate] The pools have kv_bits={format.bits} and kv_group_size="
-                f"{format.group_size}, but mlx-lm was given {bits} and {group_size}."
+                f"[accelerate] The pools have kv_bits={store.format.bits} and kv_group_size="
+                f"{store.format.group_size}, but mlx-lm was given {bits} and {group_size}."
             )
-        return self
+        if batch.is_ragged:
+            raise ValueError("[accelerate] Quantize paged caches before they join a batch.")
+        self._take_back()
+        for size in (size for sizes in store.sizes.values() for size in sizes):
+            wanted.check_head_size(size)
+        # All layers start from one batch, and so go on sharing their blocks.
+        start, held = batch.sequences[0].start, batch.sequences[0].held
+        empty = Batch((Sequence(start=start, length=start),) * len(batch.sequences), False, None)
+        twin = PagedKVCache(store.sibling(wanted), self._layer)
+        if held:
+            with store.lock:
+                store.check(batch)
+                sides = dense.last_tokens(store, self._layer, batch.sequences, held)
+            twin._batch = batch.memo.setdefault(f"before {wanted}", empty)
+            twin.update_and_fetch(*sides)
+        twin._dependencies = self._dependencies
+        return twin
 
     def __deepcopy__(self, memo: object) -> "PagedKVCache":
         self._take_back()

@@ -9,29 +9,30 @@ from .sequences import Batch, Sequence
 from .store import Store
 
 
-def _last_tokens(pool: mx.array, sequences: tuple[Sequence, ...], count: int) -> mx.array:
-    """[sequences, heads, count, size], for sequences of one length."""
+def last_tokens(store: Store, layer: int, sequences: tuple[Sequence, ...], count: int) -> Any:
+    """Unquantized K and V, [sequences, heads, count, size], for sequences of one length."""
     table = mx.array([[block.number for block in one.row.blocks] for one in sequences])
     held = sequences[0].held
-    return mx.contiguous(pool[table].flatten(1, 2)[:, held - count : held].swapaxes(1, 2))
+
+    def rows(pool: mx.array) -> mx.array:
+        return mx.contiguous(pool[table].flatten(1, 2)[:, held - count : held].swapaxes(1, 2))
+
+    sides = tree_map(rows, store.pools[layer])
+    if store.format:
+        sides = [store.format.dequantize(side) for side in sides]
+    mx.eval(sides)  # Before the blocks can be given to another sequence.
+    return sides
 
 
-def _unbatched(store: Store, layer: int, sequences: tuple[Sequence, ...], merged: bool) -> Any:
-    from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
+def _unbatched(store: Store, layer: int, sequences: tuple[Sequence, ...]) -> Any:
+    """Never a QuantizedKVCache, which mlx-lm cannot run with windows, sinks or MLA."""
+    from mlx_lm.models.cache import KVCache, RotatingKVCache
 
-    window, format, length = store.ledger.window, store.format, sequences[0].length
-    # mlx-lm has no quantized cache for a window or a batch.
-    stays_quantized = format and not window and not merged
+    window, length = store.ledger.window, sequences[0].length
     cache = RotatingKVCache(window) if window else KVCache()
-    if format and stays_quantized:
-        cache = QuantizedKVCache(format.group_size, format.bits)
     if length:
         count = min(length, window or length)
-        sides = tree_map(lambda pool: _last_tokens(pool, sequences, count), store.pools[layer])
-        if format and not stays_quantized:
-            sides = [format.dequantize(side) for side in sides]
-        mx.eval(sides)  # Before the blocks can be given to another sequence.
-        cache.keys, cache.values = sides
+        cache.keys, cache.values = last_tokens(store, layer, sequences, count)
         cache.offset = length
         if window:
             cache._idx = count
@@ -40,6 +41,6 @@ def _unbatched(store: Store, layer: int, sequences: tuple[Sequence, ...], merged
 
 def to_dense(store: Store, layer: int, batch: Batch) -> Any:
     if not batch.is_ragged:
-        return _unbatched(store, layer, batch.sequences, merged=False)
-    caches = [_unbatched(store, layer, (one,), merged=True) for one in batch.sequences]
+        return _unbatched(store, layer, batch.sequences)
+    caches = [_unbatched(store, layer, (one,)) for one in batch.sequences]
     return caches[0].merge(caches)

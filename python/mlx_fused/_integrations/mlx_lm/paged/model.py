@@ -53,12 +53,24 @@ class Pager:
 
     def __init__(self, format: Format | None, is_lazy: bool = False) -> None:
         self.format = format
-        self.stores: weakref.WeakValueDictionary[int | None, Store] = weakref.WeakValueDictionary()
+        self.stores: weakref.WeakValueDictionary[object, Store] = weakref.WeakValueDictionary()
+        # Raises if the kernels cannot be trusted with pools of a format.
+        self.require_format: Callable[[Format], None] = lambda format: None
+        self._checked = {format}
         self._is_lazy = is_lazy
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __deepcopy__(self, memo: object) -> "Pager":
         """A copy of a model has pools of its own."""
-        return Pager, (self.format,)
+        twin = Pager(self.format)
+        twin.require_format = self.require_format
+        return twin
+
+    def store(self, window: int | None, format: Format | None) -> Store:
+        if format and format not in self._checked:
+            self.require_format(format)
+            self._checked.add(format)
+        new = Store(window, format, partial(self.store, window), self._is_lazy)
+        return self.stores.setdefault((window, format), new)
 
     def page(self, caches: Any) -> Any:
         return self._paged(caches, itertools.count(), {})
@@ -74,9 +86,7 @@ class Pager:
         layer = next(layers)
         if why_not_paged(cache):
             return cache
-        window = getattr(cache, "max_size", None)
-        store = self.stores.get(window) or Store(window, self.format, self._is_lazy)
-        self.stores[window] = store
+        store = self.store(getattr(cache, "max_size", None), self.format)
         return done.setdefault(id(cache), PagedKVCache(store, layer))
 
 

@@ -94,8 +94,7 @@ class Batch:
 
     def history(self, limit: int | None) -> list[int]:
         """How many of each sequence's tokens the model is shown."""
-        lengths = [one.length for one in self.sequences]
-        return lengths if limit is None else [min(length, limit) for length in lengths]
+        return [one.length if limit is None else min(one.held, limit) for one in self.sequences]
 
 
 class Advance(NamedTuple):

@@ -84,7 +84,7 @@ def pack(advance: Advance, layout: Layout, ledger: Ledger) -> Indices:
         packed[ends[2] : ends[3]] if cu_seqlens else None,
         layout.padding,
         layout.history + tokens,
-        ledger.window is not None,
+        ledger.window,
         _first_slot(batch, shifts[0]) if counts == [tokens] and tokens > 1 else None,
     )
     copies = (packed[ends[3] : ends[4]], packed[ends[4] : ends[5]]) if sources else None

@@ -39,6 +39,23 @@ class Format(NamedTuple):
     bits: int
     group_size: int
 
+    @classmethod
+    def at_least(cls, bits: int, group_size: int) -> "Format":
+        """Pools have 4 or 8 bits, so mlx-lm's other widths get the next of those."""
+        if bits not in (2, 3, 4, 5, 6, 8) or group_size not in (32, 64, 128):
+            raise ValueError(
+                f"[accelerate] kv_bits must be 2, 3, 4, 5, 6 or 8, and kv_group_size 32, 64 or "
+                f"128, but got {bits!r} and {group_size!r}."
+            )
+        return cls(4 if bits <= 4 else 8, group_size)
+
+    def check_head_size(self, size: int) -> None:
+        if size % self.group_size:
+            raise ValueError(
+                f"[accelerate] kv_group_size must divide the head size ({size}), "
+                f"but got {self.group_size}."
+            )
+
     def dequantize(self, triple: Any) -> mx.array:
         words, scales, biases = triple
         return mx.dequantize(words, scales, biases, self.group_size, self.bits)
@@ -75,7 +92,14 @@ def _widened(x: mx.array, dtype: mx.Dtype) -> mx.array:
 class Store:
     """A layer's pools are made by its first write. With `is_lazy`, nothing is ever evaluated."""
 
-    def __init__(self, window: int | None, format: Format | None, is_lazy: bool = False) -> None:
+    def __init__(
+        self,
+        window: int | None,
+        format: Format | None,
+        sibling: Callable[[Format], "Store"],
+        is_lazy: bool = False,
+    ) -> None:
+        self.sibling = sibling  # Gives the model's store of the same window in another format.
         self.ledger = Ledger(window)
         self.format = format
         self.capacity = 0
@@ -124,6 +148,13 @@ class Store:
             step.indices = pack(step.advance, step.layout, self.ledger)
             self._leases.add(step, step.indices.packed)
         return step.indices
+
+    def geometries(self) -> list[tuple[mx.Dtype, int, tuple[int, int]]]:
+        """The dtype, the number of heads and the head sizes of each layer's pools."""
+        heads = {
+            layer: (k[0] if self.format else k).shape[2] for layer, (k, _) in self.pools.items()
+        }
+        return [(self._dtypes[layer], count, self.sizes[layer]) for layer, count in heads.items()]
 
     def blocks_in_use(self) -> int:
         self._leases.end_finished()
@@ -261,11 +292,7 @@ class Store:
             if not self.format:
                 return mx.zeros((*shape, size), like.dtype)
             bits, group_size = self.format
-            if size % group_size:
-                raise ValueError(
-                    f"[accelerate] kv_group_size must divide the head size ({size}), "
-                    f"but got {group_size}."
-                )
+            self.format.check_head_size(size)
             scales, biases = (mx.zeros((*shape, size // group_size), like.dtype) for _ in range(2))
             return mx.zeros((*shape, size * bits // 32), mx.uint32), scales, biases
 

@@ -190,6 +190,7 @@ class AttentionCall:
             "sinks": None if self.sinks is None else place(sinks, sink_dtype, self.view).array,
             "kv_starts": None if self.starts is None else self._indices(self.starts),
             "layout": "HND" if self.layout == "HND" else "NHD",
+            "v_bits": self.v_format[0] if self.v_format and self.v_size else None,
         }
         return arguments, out, lse, floor
 

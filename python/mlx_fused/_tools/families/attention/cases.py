@@ -116,6 +116,8 @@ def _quantized() -> Named:
         yield f"format {format}", replace(call, k_format=format, v_format=format)
     yield "K in 8 bits, V in 4", replace(call, k_format=(8, 32), v_format=(4, 64))
     yield "only K quantized", replace(call, k_format=(4, 64), v_size=72)
+    narrow = replace(call, size=128, v_size=64, k_format=(8, 64), v_format=(8, 64))
+    yield "V that would also fit 4 bits and the head size of K", narrow
     yield "only V quantized", replace(call, size=192, v_size=128, v_format=(8, 64))
     for size in (32, 96, 256, 576):
         yield (

@@ -8,8 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...._backends import on_gpu
 from ...._ops import paged_attention
-from ...bench.timing import Chain, Contest, normal, on_gpu
+from ...bench.timing import Chain, Contest, normal
 
 GROUP_SIZE = 64
 DTYPE = mx.bfloat16

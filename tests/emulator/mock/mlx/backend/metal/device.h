@@ -41,6 +41,7 @@ struct ComputePipelineState {
 
   std::string origin;
   std::string name;
+  std::string unique_name;
   std::map<int, emulator::Constant> constants;
 };
 
@@ -58,6 +59,29 @@ namespace emulator {
 inline std::ostringstream log;
 inline CommandBuffer command_buffer;
 inline size_t lookups = 0;
+inline std::string spoiled;  // The unique name of a pipeline that is to be wrong.
+
+extern "C" [[gnu::used]] inline void emulator_spoil(const char* pipeline) { spoiled = pipeline; }
+
+// Runs a dispatch, and then flips the signs in the last 16 bytes that it has changed.
+inline void run_spoiled(const Dispatch& dispatch) {
+  std::vector<std::string> before;
+  for (const std::span<char> output : dispatch.outputs) {
+    before.emplace_back(output.begin(), output.end());
+  }
+  run(dispatch);
+  for (size_t i = before.size(); i-- > 0;) {
+    const std::span<char> now = dispatch.outputs[i];
+    const size_t end =
+        now.rend() - std::mismatch(now.rbegin(), now.rend(), before[i].rbegin()).first;
+    for (size_t at = end / 2 * 2; at > 0 && at + 16 > end; at -= 2) {
+      now[at - 1] ^= char(0x80);
+    }
+    if (end > 0) {
+      return;
+    }
+  }
+}
 
 extern "C" [[gnu::used]] inline void emulator_start_afresh() {
   log.str("");
@@ -119,14 +143,14 @@ class Device {
     if (missing || !emulator::find_kernel(name)) {
       throw std::runtime_error("[metal::Device] Unable to load kernel " + name);
     }
-    MTL::ComputePipelineState fresh = {library->origin, name, {}};
+    MTL::ComputePipelineState fresh = {
+        library->origin, name, hash_name.empty() ? name : hash_name, {}};
     for (const auto& [value, type, index] : constants) {
       constexpr const char* kTypes[] = {"unsigned int", "bool", "int"};
       fresh.constants[index] = {kTypes[type], 0};
       std::memcpy(&fresh.constants[index].bits, value, type == MTL::DataTypeBool ? 1 : 4);
     }
-    return &library->pipelines.try_emplace(hash_name.empty() ? name : hash_name, fresh)
-                .first->second;
+    return &library->pipelines.try_emplace(fresh.unique_name, fresh).first->second;
   }
 
  private:
@@ -200,7 +224,8 @@ class CommandEncoder {
     dispatch_.threads = {group.width, group.height, group.depth};
     emulator::command_buffer.end_dispatch();
     record();
-    emulator::run(dispatch_);
+    (pipeline_->unique_name == emulator::spoiled ? emulator::run_spoiled
+                                                 : emulator::run)(dispatch_);
     for (const auto& [original, copy] : copies_) {
       if (copy.written) {
         std::memcpy(original, copy.bytes.data(), copy.bytes.size());
@@ -255,7 +280,7 @@ class CommandEncoder {
       constants.push_back(constant.type == "int" ? int32_t(constant.bits) : int64_t(constant.bits));
     }
     emulator::log << "{\"kernel\": \"" << pipeline_->name << "\", \"library\": \""
-                  << pipeline_->origin
+                  << pipeline_->origin << "\", \"pipeline\": \"" << pipeline_->unique_name
                   << "\", \"threadgroup_bytes\": " << emulator::threadgroup_bytes(dispatch_)
                   << ", \"commits\": " << emulator::command_buffer.commits()
                   << ", \"lookups\": " << emulator::lookups;

@@ -1,0 +1,55 @@
+"""The uses of the kernels that copy out of a pool, and within one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ...._extension import ext
+from ...._ops import copy_blocks
+from ..paged.blocks import BLOCK_SIZE
+from .use import Comparison, Storage, Use
+
+_BLOCKS = 6
+
+
+@dataclass(frozen=True)
+class PoolUse(Use):
+    """A use that depends only on a layer's pools."""
+
+    kv_heads: int
+    sizes: tuple[int, int]  # Of a head of K, and of V.
+
+    @classmethod
+    def read(
+        cls, pools: Storage, dtype: mx.Dtype, kv_heads: int, sizes: tuple[int, int]
+    ) -> list[Use]:
+        return [cls(dtype, pools, kv_heads, sizes)]
+
+    def pools(self) -> list[Any]:
+        shape = _BLOCKS, BLOCK_SIZE, self.kv_heads
+        return [self.storage.store(self.normal(i, *shape, n)) for i, n in enumerate(self.sizes)]
+
+
+class Gather(PoolUse):
+    kernel = "gather"
+
+    def comparisons(self) -> Iterator[Comparison]:
+        """The second sequence is padded on the left."""
+        table, columns = mx.array([[4, 1, 5], [0, 2, 3]]), 40
+        lengths, shifts = mx.array([columns, 19]), mx.array([0, 19 - columns])
+        for pool, size in zip(self.pools(), self.sizes, strict=True):
+            first, second = self.storage.load(pool)[table].flatten(1, 2)
+            padded = mx.pad(second[:19], [(columns - 19, 0), (0, 0), (0, 0)])
+            stock = mx.stack([first[:columns], padded]).swapaxes(1, 2)
+            yield Comparison([ext.gather(pool, size, table, lengths, shifts, columns)], [stock])
+
+
+class CopyBlocks(PoolUse):
+    kernel = "copy_blocks"
+
+    def comparisons(self) -> Iterator[Comparison]:
+        copied = copy_blocks(self.pools(), mx.array([4, 1]), mx.array([0, 5]))
+        stock = [self.storage.load(pool)[mx.array([4, 1, 2, 3, 4, 1])] for pool in self.pools()]
+        yield Comparison([self.storage.load(pool) for pool in copied], stock)

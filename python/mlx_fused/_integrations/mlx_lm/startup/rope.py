@@ -1,0 +1,233 @@
+"""The uses of the RoPE kernel: a norm, a rotation, a write to pools, and all three fused."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ...._backends import Variant
+from ...._extension import ext
+from ...._ops import rope
+from ...._ops.rotary import Rotary, native_rotation
+from .blocks import PoolUse
+from .use import Comparison, Race, Storage, Use, error_of, storages
+
+# The plan gives a thread more heads as the tokens of a call grow, and each count is a variant.
+_PLANS = [Variant(heads_per_thread=heads) for heads in (1, 2, 4)]
+
+_BASE, _EPS = 1e4, 1e-6
+_ROWS = 16  # Of each sequence in a dense cache, and of each block in a pool.
+_FIRST_ROW = 5
+_LAYERS = 16
+
+
+class Call(NamedTuple):
+    batch: int
+    tokens: int
+    offset: int | mx.array
+
+
+def _calls() -> Iterator[tuple[Call, Variant]]:
+    """One sequence has an int as its offset, and a batch an array."""
+    return product([Call(1, 1, 300), Call(2, 3, mx.array([700, 7]))], _PLANS)
+
+
+class Rotation(NamedTuple):
+    """All of a rotation but its frequencies, which are only data to the kernel."""
+
+    dims: int
+    traditional: bool
+    mscale: float = 1.0
+
+    def native(self) -> ext.Rotary:
+        rotary = Rotary(self.dims, base=_BASE, traditional=self.traditional, mscale=self.mscale)
+        return native_rotation("accelerate", rotary)
+
+    def written_out(self, x: mx.array, offset: int | mx.array) -> mx.array:
+        """Without mx.fast.rope, which the user may have patched."""
+        positions = mx.array(offset).reshape(-1, 1, 1, 1) + mx.arange(x.shape[2])[:, None]
+        angles = positions * _BASE ** (-mx.arange(0, self.dims, 2) / self.dims)
+        cos, sin = self.mscale * mx.cos(angles), self.mscale * mx.sin(angles)
+        shape, axis = ((-1, 2), -1) if self.traditional else ((2, -1), -2)
+        pairs = mx.unflatten(x[..., : self.dims], -1, shape)
+        a, b = (half.squeeze(axis) for half in mx.split(pairs, 2, axis))
+        rotated = mx.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+        return mx.concatenate([rotated, x[..., self.dims :]], -1)
+
+
+def _normed(x: mx.array, weight: mx.array | None) -> mx.array:
+    x = x.astype(mx.float32)
+    return x if weight is None else x * mx.rsqrt(x.square().mean(-1, True) + _EPS) * weight
+
+
+def _weight(use: Use, seed: int, size: int, dtype: mx.Dtype | None) -> mx.array | None:
+    return None if dtype is None else (1 + use.normal(seed, size) / 4).astype(dtype)
+
+
+def _slots(call: Call) -> mx.array:
+    """Sequence b goes to block b, so that a pool holds what a dense cache does."""
+    return mx.arange(call.batch)[:, None] * _ROWS + _FIRST_ROW + mx.arange(call.tokens)
+
+
+def _caches(use: Use, like: list[mx.array]) -> list[Any]:
+    """For K and for V, filled with other rows."""
+    sides = [use.normal(7, *x.shape[:2], _ROWS, x.shape[3]) for x in like]
+    paged = use.storage.paged
+    return [use.storage.store(mx.contiguous(x.swapaxes(1, 2)) if paged else x) for x in sides]
+
+
+def _compare_caches(use: Use, written: list[Any], new: list[mx.array], plan: Variant) -> Comparison:
+    """The new rows are in their places, and no other row has changed."""
+
+    def rows(cache: Any) -> mx.array:
+        return use.storage.load(cache).swapaxes(1, 2 if use.storage.paged else 1)
+
+    expected, rounding = [rows(cache) for cache in _caches(use, new)], 0.0
+    for side, x in zip(expected, new, strict=True):
+        side[:, :, _FIRST_ROW : _FIRST_ROW + x.shape[2]] = x
+        stored = use.storage.load(use.storage.store(x.astype(use.dtype)))
+        rounding = max(rounding, 1.5 * error_of(stored, x) if use.storage.format else 0)
+    return Comparison([rows(cache) for cache in written], expected, plan, rounding)
+
+
+@dataclass(frozen=True)
+class Norm(Use):
+    """It runs alone in a call that is not fused, such as one that makes its cache grow."""
+
+    kernel = "rope"
+    count: int
+    size: int
+
+    @classmethod
+    def read(cls, pools: Storage | None, x: mx.array) -> list[Use]:
+        return [cls(x.dtype, Storage(), x.shape[1], x.shape[3])]
+
+    def comparisons(self) -> Iterator[Comparison]:
+        x = self.heads(0, 2, self.count, 3, self.size)
+        weight = 1 + self.normal(1, self.size) / 4
+        for plan in _PLANS:
+            yield Comparison([ext.normalize_heads(x, weight, _EPS)], [_normed(x, weight)], plan)
+
+
+@dataclass(frozen=True)
+class Rotate(Use):
+    """It runs alone in the same calls as a Norm."""
+
+    kernel = "rope"
+    count: int
+    size: int
+    rotation: Rotation
+
+    @classmethod
+    def read(cls, pools: Storage | None, x: mx.array, dims: int, traditional: bool) -> list[Use]:
+        return [cls(x.dtype, Storage(), x.shape[1], x.shape[3], Rotation(dims, traditional))]
+
+    def comparisons(self) -> Iterator[Comparison]:
+        dims, traditional, _ = self.rotation
+        for (batch, tokens, offset), plan in _calls():
+            x = self.heads(0, batch, self.count, tokens, self.size)
+            ours = rope(x, dims, traditional=traditional, base=_BASE, scale=1.0, offset=offset)
+            yield Comparison([ours], [self.rotation.written_out(_normed(x, None), offset)], plan)
+
+
+class SlotWrite(PoolUse):
+    """The write of a paged layer that is not fused."""
+
+    kernel = "rope"
+
+    def comparisons(self) -> Iterator[Comparison]:
+        call = Call(2, 3, 0)
+        k, v = (self.heads(i, 2, self.kv_heads, 3, size) for i, size in enumerate(self.sizes))
+        for plan in _PLANS:
+            keys, values = _caches(self, [k, v])
+            written = ext.write_slots(k, v, keys, values, _slots(call))
+            yield _compare_caches(self, list(written), [_normed(k, None), _normed(v, None)], plan)
+
+
+@dataclass(frozen=True)
+class FusedWrite(Use):
+    kernel = "rope"
+    counts: tuple[int, int]  # The heads of Q, and of K and V.
+    sizes: tuple[int, int]  # Those of a head of Q and K, and of V.
+    rotation: Rotation
+    norms: tuple[mx.Dtype | None, ...]  # Of the weights for Q and for K.
+
+    @classmethod
+    def read(
+        cls,
+        pools: Storage | None,
+        q: mx.array,
+        v: mx.array,
+        rotation: tuple[int, bool, float],
+        *norms: mx.array | None,
+    ) -> list[Use]:
+        counts, sizes = (q.shape[1], v.shape[1]), (q.shape[3], v.shape[3])
+        dtypes = tuple(None if weight is None else weight.dtype for weight in norms)
+        return [
+            cls(q.dtype, storage, counts, sizes, Rotation(*rotation), dtypes)
+            for storage in storages(pools, *sizes)
+        ]
+
+    def _inputs(self, call: Call) -> list[mx.array]:
+        (q_heads, heads), (size, v_size) = self.counts, self.sizes
+        shapes = (q_heads, size), (heads, size), (heads, v_size)
+        return [self.heads(i, call.batch, n, call.tokens, d) for i, (n, d) in enumerate(shapes)]
+
+    def _weights(self) -> list[mx.array | None]:
+        return [_weight(self, seed, self.sizes[0], dtype) for seed, dtype in enumerate(self.norms)]
+
+    def _kernel(self, call: Call, weights: list[mx.array | None]) -> Callable[..., Any]:
+        """It takes Q, K, V and the two caches, and returns Q and the caches."""
+        rotary, slots = self.rotation.native(), _slots(call) if self.storage.paged else None
+        rest = call.offset, _FIRST_ROW, slots, rotary, *weights, _EPS
+        return lambda *arrays: ext.rope_cache(*arrays, *rest)
+
+    def comparisons(self) -> Iterator[Comparison]:
+        weights = self._weights()
+        for call, plan in _calls():
+            q, k, v = self._inputs(call)
+            q_ours, *written = self._kernel(call, weights)(q, k, v, *_caches(self, [k, v]))
+            q, k = (
+                self.rotation.written_out(_normed(x, weight), call.offset)
+                for x, weight in zip((q, k), weights, strict=True)
+            )
+            yield Comparison([q_ours], [q], plan)
+            yield _compare_caches(self, written, [k, _normed(v, None)], plan)
+
+    def race(self) -> Race:
+        call = Call(1, 1, 300)
+        first, k, v = self._inputs(call)
+        weights, slots = self._weights(), _slots(call)
+        kernel = self._kernel(call, weights)
+        caches = [_caches(self, [k, v]) for _ in range(_LAYERS)]
+        mx.eval(first, k, v, slots, caches)
+
+        def ours() -> Any:
+            q = first
+            for own in caches:
+                q, *own[:] = kernel(q, k, v, *own)
+            return q, caches
+
+        def stock() -> Any:
+            q = first
+            for own in caches:
+                q, keys = (self._stock(x, w) for x, w in zip((q, k), weights, strict=True))
+                if self.storage.paged:
+                    own[:] = ext.write_slots(keys, v, own[0], own[1], slots)
+                    continue
+                for side, new in zip(own, map(self.storage.store, (keys, v)), strict=True):
+                    parts = zip(side, new, strict=True) if self.storage.format else [(side, new)]
+                    for part, rows in parts:
+                        part[..., _FIRST_ROW : _FIRST_ROW + 1, :] = rows
+            return q, caches
+
+        shape = f"{self.counts[0]} and {self.counts[1]} heads of {self.sizes[0]}"
+        return Race(shape, _LAYERS, ours, stock)
+
+    def _stock(self, x: mx.array, weight: mx.array | None) -> mx.array:
+        if weight is not None:
+            x = mx.fast.rms_norm(x, weight.astype(x.dtype), _EPS)
+        dims, traditional, _ = self.rotation
+        return mx.fast.rope(x, dims, traditional=traditional, base=_BASE, scale=1.0, offset=300)

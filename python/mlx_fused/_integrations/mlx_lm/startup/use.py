@@ -1,0 +1,97 @@
+"""What the check and the tuning need to know about a kernel, and the data that they run it on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import mlx.core as mx
+
+from ...._backends import Variant
+from ..paged.store import Format
+
+
+class Storage(NamedTuple):
+    """How a cache keeps its keys and values."""
+
+    paged: bool = False
+    format: Format | None = None
+
+    def __str__(self) -> str:
+        """The extension knows a cache by this name too."""
+        return "paged" if self.paged else f"{self.format.bits}-bit" if self.format else "dense"
+
+    def store(self, rows: mx.array) -> Any:
+        if not self.format:
+            return rows
+        return tuple(mx.quantize(rows, self.format.group_size, self.format.bits))
+
+    def load(self, stored: Any) -> mx.array:
+        """What it stands for, in float32 and without rounding."""
+        if not self.format:
+            return mx.array(stored).astype(mx.float32)
+        words, *rest = stored
+        return self.format.dequantize([words, *(x.astype(mx.float32) for x in rest)])
+
+
+def storages(pools: Storage | None, *head_sizes: int) -> Iterator[Storage]:
+    """Those that a layer may be given. Even a paged one takes mlx-lm's caches, quantized or not."""
+    if pools:
+        yield pools
+    yield Storage()
+    if group := next((n for n in (64, 32) if not any(size % n for size in head_sizes)), None):
+        yield from (Storage(False, Format(bits, group)) for bits in (8, 4))
+
+
+class Comparison(NamedTuple):
+    """A call's results, and the same from MLX's elementary ops in float32. Both are pending."""
+
+    ours: list[mx.array]
+    stock: list[mx.array]
+    plan: Variant = Variant()  # The choices to force, where the call is too small to cause them.
+    rounding: float = 0  # The error that a quantized result may have beyond that of its dtype.
+
+
+class Race(NamedTuple):
+    """Two functions that each build the graph of some layers of a decoding step."""
+
+    shape: str
+    layers: int
+    ours: Callable[[], Any]
+    stock: Callable[[], Any]  # What runs if ours is left out.
+
+
+@dataclass(frozen=True)
+class Use(ABC):
+    """A kernel at a layer's own sizes. Layers that are alike have equal uses, which run once."""
+
+    kernel: ClassVar[str]
+    dtype: mx.Dtype
+    storage: Storage
+
+    @abstractmethod
+    def comparisons(self) -> Iterator[Comparison]:
+        """Calls that together launch every variant of the kernel that such a layer can reach."""
+
+    def race(self) -> Race | None:
+        """None if nothing can run in its place."""
+        return None
+
+    def is_spared_by(self, faults: Collection[str]) -> bool:
+        """Whether it still runs once these kernels are left out. Pools need all but attention."""
+        stops_paging = any(kernel != "attention" for kernel in faults)
+        return self.kernel not in faults and not (self.storage.paged and stops_paging)
+
+    def normal(self, seed: int, *shape: int) -> mx.array:
+        """It leaves the global random state alone."""
+        return mx.random.normal(shape, key=mx.random.key(seed)).astype(self.dtype)
+
+    def heads(self, seed: int, batch: int, heads: int, tokens: int, size: int) -> mx.array:
+        """[batch, heads, tokens, size], laid out as a projection gives it."""
+        return self.normal(seed, batch, tokens, heads, size).swapaxes(1, 2)
+
+
+def error_of(ours: mx.array, stock: mx.array) -> float:
+    """That of the worst head, relative to its length. It is NaN if any element is."""
+    squares = (ours.astype(mx.float32) - stock).square().sum(-1)
+    return float(mx.sqrt(squares / mx.maximum(stock.square().sum(-1), 1e-30)).max())

@@ -1,0 +1,125 @@
+"""accelerate leaves out a kernel that is clearly slower than stock MLX on the user's device."""
+
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import cache as caches
+
+import probe
+from architectures import serve
+from helpers import primitives
+from mlx_fused import accelerate
+from mlx_fused._integrations.mlx_lm.startup import attention, tune
+from mlx_fused._integrations.mlx_lm.startup.use import Race, Storage
+from small_models import LAYERS, assert_close, small, tokens
+
+SLOWER = "stock MLX is faster on this device"
+CACHES = {
+    "dense": lambda: caches.BatchKVCache([1, 0]),
+    "8-bit": partial(caches.QuantizedKVCache, 32, 8),
+    "4-bit": partial(caches.QuantizedKVCache, 32, 4),
+}
+KERNELS = {"rope": "RopeCache", "attention": "PagedAttention"}
+
+
+def launches(model, kind):
+    cache = model.make_cache() if kind == "paged" else [CACHES[kind]() for _ in model.layers]
+    for length in (3, 1):
+        mx.eval(model(tokens(2, length), cache=cache))
+    names = primitives(model(tokens(2, 1), cache=cache))
+    return {kernel: names.count(name) for kernel, name in KERNELS.items()}
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    """The CPU passes for a GPU, on which the pairs of a kernel and a cache in this set are slow."""
+    pairs, run = set(), tune._run
+
+    def timed(use, race):
+        ratio = 3.0 if (use.kernel, str(use.storage)) in pairs else 1.0
+        timing = run(use, race)
+        return tune.Timing(timing.kernel, timing.cache, timing.shape, 10 * ratio, 10.0)
+
+    monkeypatch.setattr(tune, "on_gpu", lambda: True)
+    monkeypatch.setattr(tune, "_run", timed)
+    monkeypatch.setattr(attention, "_RACE_KEYS", 64)
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: False)
+    with mx.stream(mx.cpu):
+        yield pairs
+
+
+@pytest.mark.parametrize("kind", ["paged", *CACHES])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_slow_kernel_is_left_out_on_that_cache_alone(slow, kernel, kind):
+    slow.add((kernel, kind))
+    model = small()
+    report = accelerate(model, paged=True)
+    choices = {(one.kernel, one.cache): one.choice for one in report.tuning}
+    every = list(itertools.product(KERNELS, ["paged", *CACHES]))
+    assert choices == {pair: "stock" if pair in slow else "ours" for pair in every}
+    for pair in every:
+        assert launches(model, pair[1])[pair[0]] == LAYERS * (pair not in slow)
+    assert f"{kernel}, {kind} cache, 4 and 2 heads of 32" in str(report)
+    assert str(report).count("ours 30.0 us, stock 10.0 us; uses stock") == 1
+    reasons = report.skipped if kernel == "rope" else report.stock_attention
+    assert [*reasons.values()] == [SLOWER] * LAYERS * (kind == "paged")
+    assert_close(serve(model), serve(small()))
+
+
+def test_layer_that_loses_twice_on_its_usual_cache_keeps_our_kernels_for_the_others(slow):
+    slow.update({("rope", "dense"), ("attention", "dense")})
+    report = accelerate(model := small())
+    assert (report.fused, report.attention) == ([], [])
+    assert launches(model, "dense") == dict.fromkeys(KERNELS, 0)
+    assert launches(model, "8-bit") == dict.fromkeys(KERNELS, LAYERS)
+
+
+def test_without_tuning_nothing_is_timed_or_left_out(slow):
+    slow.add(("attention", "paged"))
+    report = accelerate(model := small(), paged=True, tune=False)
+    assert (report.tuning, launches(model, "paged")["attention"]) == ([], LAYERS)
+    with pytest.raises(TypeError, match="tune must be a bool, but got str"):
+        accelerate(model, tune="no")
+
+
+def test_nothing_is_timed_on_the_cpu():
+    with mx.stream(mx.cpu):
+        assert accelerate(small(), paged=True).tuning == []
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock", "choice"),
+    [
+        pytest.param([12], [10], "ours", id="a little slower"),
+        pytest.param([13], [10], "stock", id="clearly slower"),
+        pytest.param([90] * 20 + [8], [10], "ours", id="disturbed for a long time"),
+        pytest.param([20], [90] * 5 + [10], "stock", id="stock is disturbed"),
+        pytest.param([1e6], [10], "stock", id="hopeless"),
+    ],
+)
+def test_choice_goes_by_the_best_rounds_and_takes_little_time(monkeypatch, ours, stock, choice):
+    now = [0.0]
+
+    def step(microseconds):
+        now[0] += next(microseconds) / 1e6
+        return ()
+
+    steps = (partial(step, itertools.cycle(own)) for own in (ours, stock))
+    monkeypatch.setattr(tune, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    use = SimpleNamespace(kernel="any", storage=Storage())
+    assert tune._run(use, Race("", 1, *steps)).choice == choice
+    assert now[0] < 0.1 + 4 * max(ours) / 1e6
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernel_that_the_gpu_runs_forty_times_over_is_left_out(kernel):
+    if not mx.is_available(mx.Device(mx.gpu)):
+        pytest.skip("MLX has no GPU here")
+    model = small()
+    with probe.probing(f"slow {kernel}"):
+        accelerate(model, paged=True)
+    assert launches(model, "paged")[kernel] == 0
+    assert_close(serve(model), serve(small()))
