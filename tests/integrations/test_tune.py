@@ -1,6 +1,7 @@
 """accelerate leaves out a kernel that is clearly slower than stock MLX on the user's device."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -39,9 +40,9 @@ def slow(monkeypatch):
     pairs, run = set(), tune._run
 
     def timed(use, race):
-        ratio = 3.0 if (use.kernel, str(use.storage)) in pairs else 1.0
-        timing = run(use, race)
-        return tune.Timing(timing.kernel, timing.cache, timing.shape, 10 * ratio, 10.0)
+        is_slow = (use.kernel, str(use.storage)) in pairs
+        choice = "stock" if is_slow else "ours"
+        return replace(run(use, race), ours=30.0 if is_slow else 10.0, stock=10.0, choice=choice)
 
     monkeypatch.setattr(tune, "on_gpu", lambda: True)
     monkeypatch.setattr(tune, "_run", timed)
@@ -96,11 +97,12 @@ def test_nothing_is_timed_on_the_cpu():
         pytest.param([12], [10], "ours", id="a little slower"),
         pytest.param([13], [10], "stock", id="clearly slower"),
         pytest.param([90] * 20 + [8], [10], "ours", id="disturbed for a long time"),
-        pytest.param([20], [90] * 5 + [10], "stock", id="stock is disturbed"),
+        pytest.param([20], [90, 10, 10], "stock", id="stock is disturbed"),
+        pytest.param([30, 90], [10, 40, 90], "ours", id="both are disturbed"),
         pytest.param([1e6], [10], "stock", id="hopeless"),
     ],
 )
-def test_choice_goes_by_the_best_rounds_and_takes_little_time(monkeypatch, ours, stock, choice):
+def test_choice_withstands_noise_and_takes_little_time(monkeypatch, ours, stock, choice):
     now = [0.0]
 
     def step(microseconds):
@@ -111,7 +113,7 @@ def test_choice_goes_by_the_best_rounds_and_takes_little_time(monkeypatch, ours,
     monkeypatch.setattr(tune, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     use = SimpleNamespace(kernel="any", storage=Storage())
     assert tune._run(use, Race("", 1, *steps)).choice == choice
-    assert now[0] < 0.1 + 4 * max(ours) / 1e6
+    assert now[0] < 0.1 + 3 * max(ours) / 1e6
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -121,5 +123,5 @@ def test_kernel_that_the_gpu_runs_forty_times_over_is_left_out(kernel):
     model = small()
     with probe.probing(f"slow {kernel}"):
         accelerate(model, paged=True)
-    assert launches(model, "paged")[kernel] == 0
+    assert launches(model, "dense")[kernel] == 0
     assert_close(serve(model), serve(small()))

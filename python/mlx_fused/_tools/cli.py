@@ -81,7 +81,7 @@ def _bench_model(options: argparse.Namespace, facts: dict[str, Any]) -> None:
         print(models.rows(own), flush=True)
     if options.json:
         document: dict[str, Any] = {"system": facts, "model": options.model, "report": str(summary)}
-        document["tuning"] = [asdict(one) | {"choice": one.choice} for one in summary.tuning]
+        document["tuning"] = [*map(asdict, summary.tuning)]
         _write_json(options.json, document | {"results": [*map(asdict, results)]})
     if options.plot:
         models.plot(results, f"{options.model} on {facts['device']}", options.plot)

@@ -56,7 +56,7 @@ class Caches(RuleBasedStateMachine):
     @initialize()
     def begin(self):
         self.pairs.append(self.fresh())
-        self.store = self.pager.stores[self.window]
+        self.store = self.pager.store(self.window, None)
 
     @rule()
     def new(self):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -200,31 +201,31 @@ class FusedWrite(Use):
         call = Call(1, 1, 300)
         first, k, v = self._inputs(call)
         weights, slots = self._weights(), _slots(call)
-        kernel = self._kernel(call, weights)
         caches = [_caches(self, [k, v]) for _ in range(_LAYERS)]
-        mx.eval(first, k, v, slots, caches)
+        mx.eval(first, v, slots, caches)
 
-        def ours() -> Any:
+        def stock(q: mx.array, k: mx.array, v: mx.array, *own: Any) -> Any:
+            q, k = (self._stock(x, weight) for x, weight in zip((q, k), weights, strict=True))
+            if self.storage.paged:
+                return q, *ext.write_slots(k, v, own[0], own[1], slots)
+            for side, new in zip(own, map(self.storage.store, (k, v)), strict=True):
+                parts = zip(side, new, strict=True) if self.storage.format else [(side, new)]
+                for part, rows in parts:
+                    part[..., _FIRST_ROW : _FIRST_ROW + 1, :] = rows
+            return q, *own
+
+        def chain(layer: Callable[..., Any]) -> Any:
             q = first
             for own in caches:
-                q, *own[:] = kernel(q, k, v, *own)
-            return q, caches
-
-        def stock() -> Any:
-            q = first
-            for own in caches:
-                q, keys = (self._stock(x, w) for x, w in zip((q, k), weights, strict=True))
-                if self.storage.paged:
-                    own[:] = ext.write_slots(keys, v, own[0], own[1], slots)
-                    continue
-                for side, new in zip(own, map(self.storage.store, (keys, v)), strict=True):
-                    parts = zip(side, new, strict=True) if self.storage.format else [(side, new)]
-                    for part, rows in parts:
-                        part[..., _FIRST_ROW : _FIRST_ROW + 1, :] = rows
+                q, *own[:] = layer(q, q[:, : self.counts[1]], v, *own)
+                # The next layer waits for the write too, as it does for attention in a model.
+                q = q + (own[0][1] if self.storage.format else own[0])[:1, :1, :1, :1]
             return q, caches
 
         shape = f"{self.counts[0]} and {self.counts[1]} heads of {self.sizes[0]}"
-        return Race(shape, _LAYERS, ours, stock)
+        return Race(
+            shape, _LAYERS, partial(chain, self._kernel(call, weights)), partial(chain, stock)
+        )
 
     def _stock(self, x: mx.array, weight: mx.array | None) -> mx.array:
         if weight is not None:

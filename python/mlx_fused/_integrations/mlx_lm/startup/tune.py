@@ -1,36 +1,36 @@
 """Times each kernel against what would run in its place."""
 
-import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from statistics import median
+from typing import Literal
 
 import mlx.core as mx
 
 from ...._backends import on_gpu
 from .use import Race, Use
 
-# Ours is left out only if it takes more than this many times as long as stock.
+# Ours is left out only if even its best round takes this many times as long as stock's median one.
 _CLEARLY_SLOWER = 1.25
 
 # A race that ours seems to lose goes on beyond the usual rounds, in case that was noise.
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 7, 50
-_MOST_SECONDS = 0.1
+_USUAL_ROUNDS, _MOST_ROUNDS = 7, 30
+
+# After this many seconds, a race that ours loses by this factor ends at once.
+_PATIENCE, _HOPELESS = 0.2, 10
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One layer of a decoding step, in microseconds, with the building of its graph."""
+    """The median microseconds for one layer of a decoding step, with the building of its graph."""
 
     kernel: str
     cache: str
     shape: str
     ours: float
     stock: float
-
-    @property
-    def choice(self) -> str:
-        return "stock" if self.ours > _CLEARLY_SLOWER * self.stock else "ours"
+    choice: Literal["ours", "stock"]
 
     def __str__(self) -> str:
         return (
@@ -39,21 +39,29 @@ class Timing:
         )
 
 
+def _seconds(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    mx.eval(step())
+    return time.perf_counter() - start
+
+
 def _run(use: Use, race: Race) -> Timing:
-    """The two take turns. Noise only adds time, so the best round of each counts."""
-    for step in (race.ours, race.stock):
-        mx.eval(step())  # Compiles.
-    best, deadline = [math.inf, math.inf], time.perf_counter() + _MOST_SECONDS
+    _seconds(race.ours), _seconds(race.stock)  # These compile.
+    ours: list[float] = []
+    stock: list[float] = []
     for rounds in range(1, _MOST_ROUNDS + 1):
-        for side, step in enumerate((race.ours, race.stock)):
-            start = time.perf_counter()
-            mx.eval(step())
-            best[side] = min(best[side], (time.perf_counter() - start) * 1e6 / race.layers)
-        timing = Timing(use.kernel, str(use.storage), race.shape, *best)
-        is_won = rounds >= _USUAL_ROUNDS and timing.choice == "ours"
-        if is_won or (rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline):
+        ours.append(_seconds(race.ours))
+        stock.append(_seconds(race.stock))
+        ratio = min(ours) / median(stock)
+        if rounds >= _USUAL_ROUNDS and ratio <= _CLEARLY_SLOWER:
             break
-    return timing
+        if rounds > 1 and ratio > _HOPELESS and sum(ours) > _PATIENCE:
+            break
+    unit, is_slower = 1e6 / race.layers, ratio > _CLEARLY_SLOWER
+    times = median(ours) * unit, median(stock) * unit
+    return Timing(
+        use.kernel, str(use.storage), race.shape, *times, "stock" if is_slower else "ours"
+    )
 
 
 def time_uses(uses: Iterable[Use]) -> dict[Use, Timing]:
