@@ -36,18 +36,13 @@ target_include_directories(project_options INTERFACE "${PROJECT_SOURCE_DIR}"
 target_compile_options(project_options
                        INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off>)
 
+# A new rule needs no entry here.
+file(GLOB_RECURSE accelerate_sources CONFIGURE_DEPENDS csrc/accelerate/*.cpp)
+
 # NB_DOMAIN mlx lets mx.array cross between MLX's module and this one.
 nanobind_add_module(
   _ext NB_STATIC NB_DOMAIN mlx NB_SUPPRESS_WARNINGS NOMINSIZE
-  csrc/accelerate/attend.cpp
-  csrc/accelerate/changes.cpp
-  csrc/accelerate/fusion.cpp
-  csrc/accelerate/hooks.cpp
-  csrc/accelerate/masks.cpp
-  csrc/accelerate/paged.cpp
-  csrc/accelerate/pattern.cpp
-  csrc/accelerate/takeover.cpp
-  csrc/accelerate/update.cpp
+  ${accelerate_sources}
   csrc/backend/backend.cpp
   csrc/backend/cpu.cpp
   csrc/backend/threads.cpp

@@ -18,9 +18,6 @@ target_include_directories(_ext PRIVATE "${shaders}")
 target_compile_definitions(_ext PRIVATE MLX_FUSED_METAL)
 # metal-cpp reaches Metal through the Objective-C runtime, and libmlx brings the frameworks.
 target_link_libraries(_ext PRIVATE objc)
-# nanobind lists the symbols that Python will supply, and these are not among them.
-target_link_options(_ext PRIVATE "LINKER:-U,_PyMethod_New" "LINKER:-U,_PyMethod_Type"
-                    "LINKER:-U,_PyInstanceMethod_New")
 
 if(NOT MLX_FUSED_METALLIB)
   return()

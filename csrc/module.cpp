@@ -91,8 +91,7 @@ NB_MODULE(_ext, module) {
   if (shares_types) {
     MF_FOR_EACH_FAMILY(MF_DEFINE_BINDING, module)
     define_backends(module);
-    define_hooks(module);
-    define_cache_update(module);
+    define_steps(module);
     define_paged_cache(module);
     module.def("is_tracing", is_tracing);
   }

@@ -35,17 +35,15 @@ TOLERANCE = 1e-4
 TOLERANCES = {"gemma3n": 1e-3, "gemma4": 5e-4, "gemma4_text": 5e-4}
 NOT_TRIED = {"muse_spark": "mlx-lm rotates it in a kernel that only Metal can run"}
 
-# Stock mlx-lm raises on a batch of different lengths: it takes the offset for an int, or gives the
-# mask too few axes.
-NO_BATCH = ("gemma2", "gpt_bigcode", "internlm2", "internlm3", "phi3small")
-# Stock mlx-lm lets a prompt's padding into their recurrent state, so their prompts get none.
-NO_PADDING = ("baichuan_m1", "jamba")
+# Here mlx-lm's own model gives other logits with a cache than without, even for one sequence. So
+# the right ones are not known, and these are held to stock mlx-lm with one sequence at a time.
+ALWAYS_AT_ODDS = ("gemma3n", "phi3small", "plamo3")
+# This one rounds its keys to 4 and 8 bits, so it depends on the last bits of the BLAS's products.
+AT_ODDS = (*ALWAYS_AT_ODDS, "deepseek_v41")
 # The layers that make a mask of their own once a sequence is long, which it is here.
 SPARSE = {"minimax_m3_vl": 1}
 
 if OLD_MLX_LM:
-    NO_BATCH += ("afm7", "gemma3n")
-    NO_PADDING += ("falcon_h1",)
     for name in CHECKPOINTS:
         if not find_spec(f"mlx_lm.models.{architecture(name)}"):
             NOT_TRIED[name] = "this mlx-lm does not have it"
@@ -114,23 +112,36 @@ def counted(model, tokens, cache):
     return logits, Counter(graph + primitives(logits))
 
 
+CHUNKS = [
+    (mx.arange(length)[None] * 7 + step * 11) % VOCABULARY
+    for step, length in enumerate((3, 1, 1, 1, 1, 1, 2, 1))
+]
+mx.eval(CHUNKS)
+
+
+def finite(logits):
+    """Some models rule tokens out with -inf."""
+    return mx.where(mx.isinf(logits), 0, logits)
+
+
 def decode(model):
     """The logits of a prompt, steps that wrap a sliding window, a chunk and a step, as one array.
 
     Also the primitives in the graph of the fourth step.
     """
     cache, logits = make_prompt_cache(model), []
-    for step, length in enumerate((3, 1, 1, 1, 1, 1, 2, 1)):
-        tokens = (mx.arange(length)[None] * 7 + step * 11) % VOCABULARY
+    for step, tokens in enumerate(CHUNKS):
         if step == 4:
             new, launches = counted(model, tokens, cache)
         else:
             new = model(tokens, cache=cache)
         logits.append(new)
         mx.eval(new, [layer.state for layer in cache])
-    # Some models rule tokens out with -inf.
-    logits = mx.concatenate(logits, axis=1)
-    return mx.where(mx.isinf(logits), 0, logits), launches
+    return finite(mx.concatenate(logits, axis=1)), launches
+
+
+def decode_without_a_cache(model):
+    return finite(model(mx.concatenate(CHUNKS, axis=1)))
 
 
 # A step at which to join, a prompt's length and the tokens to generate. Prompts of several lengths
@@ -138,13 +149,30 @@ def decode(model):
 REQUESTS = ((0, 19, 4), (0, 5, 2), (2, 7, 5), (4, 4, 2))
 
 
+def prompt_of(number, length):
+    return [(7 * i + 5 * number) % VOCABULARY for i in range(length)]
+
+
+def replies_to(number):
+    """The same tokens, whatever the last bits of the logits are."""
+    return (token % VOCABULARY for token in itertools.count(number, 13))
+
+
+def serve_without_a_cache(model, requests=REQUESTS):
+    rows = []
+    for number, (_, length, new) in enumerate(requests):
+        tokens = [*prompt_of(number, length), *itertools.islice(replies_to(number), new - 1)]
+        logits = model(mx.array([tokens]))[0, length - 1 :].astype(mx.float32)
+        rows.append(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+    return finite(mx.concatenate(rows))
+
+
 def serve(model, requests=REQUESTS, **options):
     """What mlx-lm's own batching gives requests that join and leave, as one array of logprobs."""
 
     def sampler(number):
-        # The same tokens, whatever the last bits of the logits are.
-        tokens = itertools.count(number, 13)
-        return lambda _: mx.array([next(tokens) % VOCABULARY], mx.uint32)
+        tokens = replies_to(number)
+        return lambda _: mx.array([next(tokens)], mx.uint32)
 
     defaults = {"prefill_step_size": 8, "stream": mx.default_stream(mx.default_device())}
     generator = BatchGenerator(model, **defaults | options)
@@ -152,13 +180,11 @@ def serve(model, requests=REQUESTS, **options):
     for step in range(100):
         for number, (joins, length, new) in enumerate(requests):
             if joins == step:
-                prompt = [(7 * i + 5 * number) % VOCABULARY for i in range(length)]
-                generator.insert([prompt], [new], samplers=[sampler(number)])
+                generator.insert([prompt_of(number, length)], [new], samplers=[sampler(number)])
         for response in generator.next()[1]:
             logprobs[response.uid].append(response.logprobs)
         if all(len(got) == new for got, (*_, new) in zip(logprobs, requests, strict=True)):
-            logprobs = mx.stack([row for rows in logprobs for row in rows])
-            return mx.where(mx.isinf(logprobs), 0, logprobs)
+            return finite(mx.stack([row for rows in logprobs for row in rows]))
     raise AssertionError("The requests did not finish.")
 
 
@@ -167,7 +193,6 @@ class Outcome:
     report: object
     graph: Counter
     difference: float  # The largest, as a share of the largest logit.
-    passes: int = 1  # A looped model runs its layers several times in a step.
     sparse: int = 0
     device: object = field(default_factory=mx.default_device)
 
@@ -180,11 +205,15 @@ class Outcome:
         report, graph = self.report, self.graph
         gathered = set(report.paged) - set(report.attention)
         # On a GPU, one sequence in a dense cache keeps stock attention.
-        on_cpu = self.device == mx.cpu
-        ours = [path for path in report.attention if on_cpu or path in report.paged]
+        ours = [path for path in report.attention if self.device == mx.cpu or path in report.paged]
+        # A looped model runs each layer several times, and a sparse layer has a second cache.
+        applied = report.rules["rope_cache"], report.rules["attention"]
         return (
-            self.launches == self.passes * len(report.fused)
-            and graph["PagedAttention"] == self.passes * len(ours) - self.sparse
+            (self.launches - self.sparse, graph["PagedAttention"] + self.sparse) == applied
+            and all(
+                n >= len(own) and bool(n) == bool(own)
+                for n, own in zip(applied, (report.fused, ours), strict=True)
+            )
             and (graph["GatherRows"] > 0) == bool(report.paged and (gathered or self.sparse))
         )
 
@@ -209,28 +238,29 @@ def summary(plain, paged):
     )
 
 
-def outcomes(model, serving=None, sparse=0):
-    """Of plain and then of paged accelerate. With `serving`, the options of a batch, in one too."""
-    passes = max(1, len(make_prompt_cache(model)) // len(model.layers))
-    expected, _ = decode(model)
-    served = serving and serve(model, **serving)
+def outcomes(model, batches=False, sparse=0, is_at_odds=False):
+    """Of plain and then of paged accelerate. With `batches`, the paged model serves one too."""
+    expected = decode(model)[0] if is_at_odds else decode_without_a_cache(model)
+    if batches:
+        alone = {"prefill_batch_size": 1, "completion_batch_size": 1}
+        served = serve(model, **alone) if is_at_odds else serve_without_a_cache(model)
+        mx.eval(served)
     for paged in (False, True):
         report = mlx_fused.accelerate(model, paged=paged)
         got, graph = decode(model)
         difference = distance(got, expected)
-        if serving:
-            difference = max(difference, distance(serve(model, **serving), served))
-        yield Outcome(report, graph, difference / mx.abs(expected).max().item(), passes, sparse)
+        if batches and paged:
+            difference = max(difference, distance(serve(model), served))
+        yield Outcome(report, graph, difference / mx.abs(expected).max().item(), sparse)
 
 
 def check(model):
-    return next(outcomes(model))
+    return next(outcomes(model, is_at_odds=True))
 
 
 def check_architecture(name):
-    model, serving = build(name), {"prefill_batch_size": 1 if name in NO_PADDING else 8}
-    batches = can_batch(model) and name not in NO_BATCH
-    return list(outcomes(model, serving if batches else None, SPARSE.get(name, 0)))
+    model = build(name)
+    return list(outcomes(model, can_batch(model), SPARSE.get(name, 0), name in AT_ODDS))
 
 
 def table(checked):
@@ -241,7 +271,9 @@ def table(checked):
             summary(*checked[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
         )
         is_published = entry["source"].startswith(("config.json", "quoted"))
-        rows.setdefault(" | ".join(cells), []).append(name if is_published else f"{name}†")
+        is_alone = name in TRIED and checked[name][1].report.no_batches
+        marks = "†" * (not is_published) + "‡" * (name in AT_ODDS) + "§" * bool(is_alone)
+        rows.setdefault(" | ".join(cells), []).append(name + marks)
     largest_first = sorted(rows.items(), key=lambda row: (-len(row[1]), row[0]))
     lines = [
         f"\nWith mlx-lm {mlx_lm.__version__}:\n",
@@ -252,6 +284,9 @@ def table(checked):
         "`tests/checkpoints.json` names\neach checkpoint and the source of its settings. "
         "† marks settings that are a config class's defaults, or\nmade up, "
         "because no published `config.json` was found.",
+        "\n‡ marks a model that can give other logits with mlx-lm's cache than without one, even "
+        "for one sequence. We cannot\nmend that, so it is compared with stock mlx-lm instead. § "
+        "marks one whose batches\n[run one sequence at a time](paged.md#batches-are-right).",
     ]
     return "\n".join(lines) + "\n"
 

@@ -24,6 +24,28 @@ def merged(requests):
     return [layer[0].merge(list(layer)) for layer in zip(*requests, strict=True)]
 
 
+def dequantized(before, after):
+    """The dense caches `before` a step, which take its rows from the quantized ones `after` it.
+
+    So a stock model attends to just what the quantized caches hold, and has their logits exactly.
+    """
+
+    def stored(cache):
+        if not hasattr(cache, "bits"):
+            return cache.keys_and_values()
+        sides = (
+            mx.dequantize(*x, cache.group_size, cache.bits) for x in (cache.keys, cache.values)
+        )
+        return [x[:, :, : cache.offset] for x in sides]
+
+    for dense, quantized in zip(before, after, strict=True):
+        update, sides = dense.update_and_fetch, stored(quantized)
+        dense.update_and_fetch = lambda k, _, update=update, sides=sides: update(
+            *(x[:, :, -k.shape[2] :] for x in sides)
+        )
+    return before
+
+
 def blocks_in_use(cache):
     """In the pools that this layer's cache uses."""
     mx.synchronize()

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "mlx/ops.h"
+#include "mlx/primitives.h"
 
 namespace mlx_fused {
 
@@ -22,6 +23,32 @@ inline Arrays as_siblings(Arrays outputs) {
     outputs[i].set_siblings(std::move(others), uint16_t(i));
   }
   return outputs;
+}
+
+// Turns pending arrays into the first outputs of the node that has `outputs`. Their handles, and
+// the nodes that use them, then lead to that node. Each brings all of its siblings, or has none.
+inline void become_outputs(const Arrays& arrays, Arrays outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].set_siblings({}, 0);
+    if (i < arrays.size()) {
+      mx::array old = arrays[i];
+      old.primitive_ptr() = std::move(outputs[i].primitive_ptr());
+      old.inputs() = std::move(outputs[i].inputs());
+      outputs[i] = std::move(old);
+    }
+  }
+  as_siblings(std::move(outputs));
+}
+
+// Empties a list in which each node follows its inputs. To free a pending node MLX builds a hash
+// map of its inputs, which costs more than making the node did. One without inputs is spared that.
+inline void release_in_reverse(Arrays& nodes) {
+  static_assert(sizeof(mx::array) == sizeof(std::shared_ptr<void>), "an array is only a handle");
+  for (; !nodes.empty(); nodes.pop_back()) {
+    if (reinterpret_cast<const std::shared_ptr<void>&>(nodes.back()).use_count() == 1) {
+      nodes.back().inputs().clear();
+    }
+  }
 }
 
 // Whether nothing will read `input`, one of `inputs`, after the primitive that is being evaluated.
@@ -63,11 +90,19 @@ inline bool is_tiny_and_known(const mx::array& x) {
       x.buffer_size() <= kTinyBytes;
 }
 
-// A lazy copy that nothing else shares. On the CPU it takes the buffer over if nothing else refers
-// to it. mx::copy would share the buffer, and mx::full alone would keep a broadcast's strides.
-inline mx::array private_copy(const mx::array& x, mx::Stream stream) {
-  const bool dense = x.status() != mx::array::unscheduled && x.flags().row_contiguous;
-  return mx::full(x.shape(), dense ? x : mx::contiguous(x, false, stream), stream);
+// While `out` is being evaluated, gives it a row-contiguous copy of `x`. MLX does not export its
+// copies, but the primitive of mx::full makes one, and of any strides if it is told of gaps.
+inline void copy_to_new_buffer(const mx::array& x, mx::array& out) {
+  const mx::Stream stream = out.primitive().stream();
+  Arrays inputs = {mx::array(x.shape(), x.dtype(), nullptr, {})};
+  inputs[0].copy_shared_buffer(x, x.strides(), {false, false, false}, x.data_size());
+  const mx::array full = mx::full(x.shape(), inputs[0], stream);
+  Arrays outputs = {out};
+  if (stream.device == mx::Device::cpu) {
+    full.primitive().eval_cpu(inputs, outputs);
+  } else {
+    full.primitive().eval_gpu(inputs, outputs);
+  }
 }
 
 }  // namespace mlx_fused

@@ -1,9 +1,35 @@
 #include "csrc/mlx_compat/graph.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace mlx_fused {
+namespace {
+
+// Some names go on, as "View float32" and "Scatter Sum" do.
+bool is_one_of(const mx::array& x, std::span<const std::string_view> names) {
+  const std::string_view name = x.primitive().name();
+  return std::ranges::find(names, name.substr(0, name.find(' '))) != names.end();
+}
+
+// Where the update of a 4-D array begins on one axis, if it has no gaps and covers the other axes.
+std::optional<int> start_of_update(const mx::array& x, std::string_view name, int axis) {
+  if (x.ndim() != 4 || !is_pending(x) || !is_named(x, name)) {
+    return std::nullopt;
+  }
+  const auto [reduction, start, stop, strides] =
+      static_cast<const mx::SliceUpdate&>(x.primitive()).state();
+  for (int i = 0; i < 4; ++i) {
+    const int size = x.inputs()[1].shape(i);
+    if (i == axis ? strides[i] != 1 && size > 1 : size != x.shape(i) || strides[i] != 1) {
+      return std::nullopt;
+    }
+  }
+  return start[axis];
+}
+
+}  // namespace
 
 bool is_tracing() {
   // MLX does not export the flag, but an array marked as a tracer counts as one only in a trace.
@@ -24,10 +50,45 @@ const mx::array* buffer_source(const mx::array& x) {
   if (is_depends(x)) {
     return &x.inputs()[x.sibling_position()];
   }
-  // Some names go on, as "View float32" and "Scatter Sum" do.
-  std::string_view name = x.primitive().name();
-  name = name.substr(0, name.find(' '));
-  return std::ranges::find(kViews, name) != std::end(kViews) ? &x.inputs()[0] : nullptr;
+  return is_one_of(x, kViews) ? &x.inputs()[0] : nullptr;
+}
+
+bool is_launch(const mx::array& x) {
+  constexpr std::string_view kViews[] = {
+      "AsStrided", "Broadcast", "Copy",    "Depends",      "ExpandDims", "Flatten",   "Reshape",
+      "Slice",     "Split",     "Squeeze", "StopGradient", "Transpose",  "Unflatten", "View"};
+  return !is_one_of(x, kViews);
+}
+
+std::optional<int> first_updated_row(const mx::array& x) {
+  return start_of_update(x, "SliceUpdate", 2);
+}
+
+std::optional<float> broadcast_constant(const mx::array& x) {
+  if (!is_pending(x) || !is_named(x, "Broadcast") || !is_constant(x.inputs()[0])) {
+    return std::nullopt;
+  }
+  const mx::array& one = x.inputs()[0];
+  const float value = one.dtype() == mx::float32 ? *one.data<float>()
+      : one.dtype() == mx::float16               ? float(*one.data<mx::float16_t>())
+      : one.dtype() == mx::bfloat16              ? float(*one.data<mx::bfloat16_t>())
+                                                 : NAN;
+  return std::isfinite(value) ? std::optional(value) : std::nullopt;
+}
+
+std::optional<std::pair<mx::array, float>> match_gain(const mx::array& x, int count) {
+  if (!is_pending(x) || x.inputs().size() != 2) {
+    return std::nullopt;
+  }
+  const bool is_product = is_named(x, "Multiply") && count == x.shape(3);
+  const bool is_update =
+      start_of_update(x, "SliceUpdate Prod", 3) == 0 && x.inputs()[1].shape(3) == count;
+  for (size_t side = 0; side < (is_product ? 2u : is_update); ++side) {
+    if (const std::optional<float> gain = broadcast_constant(x.inputs()[1 - side])) {
+      return std::pair(x.inputs()[side], *gain);
+    }
+  }
+  return std::nullopt;
 }
 
 bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes) {
@@ -46,6 +107,7 @@ bool same_graph(const mx::array& a, const mx::array& b) {
     return std::memcmp(a.data<char>(), b.data<char>(), a.nbytes()) == 0;
   }
   return is_pending(a) && is_pending(b) && is_named(a, b.primitive().name()) &&
+      a.primitive().stream() == b.primitive().stream() &&
       a.primitive().is_equivalent(b.primitive()) &&
       std::ranges::equal(a.inputs(), b.inputs(), same_graph);
 }

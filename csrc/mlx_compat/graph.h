@@ -1,6 +1,7 @@
 // Reads MLX's graph of pending arrays.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -45,6 +46,26 @@ bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes);
 
 inline bool is_pending_reshape(const mx::array& x) {
   return is_pending(x) && (is_named(x, "Reshape") || is_named(x, "Unflatten"));
+}
+
+// Whether evaluating `x` runs a kernel, and does not only give a view.
+bool is_launch(const mx::array& x);
+
+// If `x` is what `cache[..., first : first + count, :] = rows` leaves in a 4-D cache, `first`. Its
+// inputs are then the cache and the rows.
+std::optional<int> first_updated_row(const mx::array& x);
+
+// The finite number that every element of `x` is, if `x` is the pending broadcast of a constant.
+std::optional<float> broadcast_constant(const mx::array& x);
+
+// If the 4-D `x` is an array whose first `count` features are multiplied by a number, by `*` or by
+// `at[..., :count].multiply`: those two.
+std::optional<std::pair<mx::array, float>> match_gain(const mx::array& x, int count);
+
+// Whether `x` is one of the three pending results of mx.quantize in its affine mode.
+inline bool is_affine_quantize(const mx::array& x) {
+  return is_pending(x) && x.siblings().size() == 2 && x.inputs().size() == 1 &&
+      is_named(x, "Quantize");
 }
 
 // Whether two arrays are computed in the same way from the same arrays and constants.

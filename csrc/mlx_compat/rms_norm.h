@@ -4,12 +4,20 @@
 #include <optional>
 
 #include "mlx/array.h"
+#include "mlx/stream.h"
 
 namespace mlx_fused {
 
 namespace mx = mlx::core;
 
-// The epsilon, if `result` is the pending mx.fast.rms_norm(x, None, eps).
-std::optional<float> match_weightless_rms_norm(const mx::array& result, const mx::array& x);
+struct RmsNorm {
+  mx::array input;
+  std::optional<mx::array> weight;
+  float eps;
+  mx::Stream stream;
+};
+
+// The arguments, if `result` is a pending mx.fast.rms_norm. They have the dtype of the result.
+std::optional<RmsNorm> match_rms_norm(const mx::array& result);
 
 }  // namespace mlx_fused

@@ -1,13 +1,21 @@
 """Tells a function of MLX or mlx-lm from a patch, even one that is older than our import."""
 
-from collections.abc import Callable
+import sys
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
-# Where a function is looked up, its name, and whether what is found there is the original.
-# An owner of None means the object that is being called.
-Original = tuple[object, str, Callable[[Any], bool]]
+from ._extension import ext
+
+
+def original(module: str, name: str) -> Any:
+    """The function of that name, if its module is imported and it is not patched. Else None."""
+    found = getattr(sys.modules.get(module), name, None)
+    if type(found) is partial and found.func is ext.call_stand_in:
+        found = found.args[-1]
+    home = getattr(found, "__globals__", {}).get("__name__")
+    is_own = home == module or type(found).__module__ == "nanobind"
+    return found if is_own and getattr(found, "__name__", None) == name else None
 
 
 def is_from_mlx(cls: type) -> bool:
@@ -20,11 +28,6 @@ def stock_of(cls: type) -> type:
     return stock
 
 
-def caller_of(cls: type) -> type:
-    """The class whose ``__call__`` runs. A hook of ``accelerate`` computes what it hides."""
-    return next((one for one in stock_of(cls).__mro__ if "__call__" in vars(one)), cls)
-
-
 def is_method_of(cls: type, name: str, function: object) -> bool:
     """Whether `function` was written in the body of `cls`, under that name."""
     # functools.wraps copies a function's names, but not its globals.
@@ -35,19 +38,8 @@ def is_method_of(cls: type, name: str, function: object) -> bool:
     )
 
 
-def is_function_of(module: ModuleType, name: str, function: object) -> bool:
-    """Whether `function` was written at the top of `module`, under that name."""
-    return (
-        type(function) is FunctionType
-        and function.__qualname__ == name
-        and function.__globals__ is vars(module)
-    )
-
-
-def is_native(name: str, function: Any) -> bool:
-    """Whether `function` is MLX's own compiled function of that name."""
-    return type(function).__module__ == "nanobind" and function.__name__ == name
-
-
-def function_of(module: ModuleType, name: str) -> Original:
-    return module, name, partial(is_native, name)
+def has_patched_call(module: object) -> bool:
+    """Whether it is called through a class of MLX's or mlx-lm's that has been patched."""
+    cls = stock_of(type(module))
+    owner = next((one for one in cls.__mro__ if "__call__" in vars(one)), cls)
+    return is_from_mlx(owner) and not is_method_of(owner, "__call__", vars(owner).get("__call__"))

@@ -3,6 +3,7 @@
 test_other_packages.py runs this in an interpreter that can import them.
 """
 
+import importlib
 import itertools
 
 import mlx.core as mx
@@ -12,7 +13,6 @@ import architectures
 from checkpoints import VOCABULARY
 from helpers import distance, normal, primitives
 from mlx_fused import accelerate
-from mlx_fused._integrations.mlx_lm import caches
 
 IMAGE = VOCABULARY - 1
 VISION = {
@@ -53,6 +53,7 @@ def compare(model, language_model, make_cache, generate):
         "fused": report.fused,
         "skipped": report.skipped,
         "cache": type(cache[0]).__module__,
+        "caches": len(cache),
         "launches": launches(language_model, cache),
         "difference": distance(generate(), expected) / mx.abs(expected).max().item(),
     }
@@ -80,13 +81,26 @@ def vlm_gemma3():
     return compare(model, language_model, lambda _: make_prompt_cache(language_model), generate)
 
 
-def vlm_caches():
-    """The class of mlx-lm's that each of mlx-vlm's has been shown to behave as."""
-    from mlx_vlm.models import cache
+def vlm_language_model(package, name, **changes):
+    """These rotate their queries after the cache update, and have layers that share keys."""
+    module = importlib.import_module(f"mlx_vlm.models.{package}")
+    settings = architectures.config(name)
+    settings = settings.get("text_config", settings) | changes
+    model = module.LanguageModel(module.TextConfig.from_dict(settings))
 
-    caches.learn([cache.KVCache])
-    found = (one for one in vars(cache).values() if hasattr(one, "update_and_fetch"))
-    return {cls.__name__: caches.kind_of(object.__new__(cls)) for cls in found}
+    def generate():
+        cache, chunks = model.make_cache(), architectures.CHUNKS
+        return mx.concatenate([model(x, cache=cache).logits for x in chunks], axis=1)
+
+    return compare(model, model, lambda _: model.make_cache(), generate)
+
+
+def vlm_gemma3n():
+    return vlm_language_model("gemma3n", "gemma3n")
+
+
+def vlm_gemma4():
+    return vlm_language_model("gemma4", "gemma4")
 
 
 def audio(model, **inputs):

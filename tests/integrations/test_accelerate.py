@@ -19,7 +19,6 @@ from architectures import decode
 from helpers import address, distance, primitives, same_bits
 from mlx_fused import Rotary, accelerate, restore
 from small_models import LAYERS, assert_close, pair, small, tokens
-from versions import skip_old_mlx_lm
 
 CACHES = {
     "plain": (1, caches.KVCache),
@@ -45,12 +44,6 @@ def new_cache(kind):
     [
         ("gpt2", {}, "it has no RoPE module"),
         ("hunyuan_v1_dense", {}, "its keys change between RoPE and the cache"),
-        pytest.param(
-            "llama",
-            {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
-            "no Rotary describes",
-            marks=skip_old_mlx_lm("has no dynamic NTK for Llama"),
-        ),
     ],
 )
 def test_layer_that_cannot_be_fused_keeps_its_logits_and_the_report_says_why(name, changes, reason):
@@ -91,9 +84,8 @@ def test_each_cache_is_fused_and_keeps_its_class_and_state(device, models, kind,
             if not lazy:
                 launches.append(primitives(logits[-1]).count("RopeCache"))
                 mx.eval(logits)
-        # The prompt makes a cache's arrays. A rotating cache makes them just long enough, and grows
-        # in the first step.
-        stock_calls = 15 if model is models[0] else 2 if "rotating" in kind else 1
+        # A rotating cache takes the prompt's own arrays as its first ones, with no write.
+        stock_calls = 15 if model is models[0] else int("rotating" in kind)
         assert launches == ([] if lazy else [0] * stock_calls + [2] * (15 - stock_calls))
         results.append((mx.stack(logits), cache[1]))
     (expected, stock_cache), (got, cache) = results
@@ -116,10 +108,11 @@ def test_cache_grows_and_is_written_in_place_in_between(device, models):
         mx.eval(model(tokens(1, 252), cache=cache))
         for step in range(9):
             logits.append(model(tokens(1, 1, step), cache=cache))
-            held.append(cache[0].keys[:])
-            mx.eval(logits, held)
+            mx.eval(logits)
+            mx.synchronize()
+            held.append(address(cache[0].keys))
     assert_close(mx.stack(logits[9:]), mx.stack(logits[:9]))
-    assert [len({address(x) for x in part}) for part in (held[:4], held[5:])] == [1, 1]
+    assert [len(set(part)) for part in (held[:4], held[5:])] == [1, 1]
 
 
 def test_deep_copy_keeps_every_bit_while_the_original_goes_on(device, models):
@@ -195,7 +188,7 @@ def test_model_that_changes_an_array_in_place_keeps_its_logits(victim):
         layer.self_attn.__class__, layer.self_attn.victim = Meddling, victim
     outcome = architectures.check(model)
     assert outcome.is_right()
-    assert (outcome.launches == 0) == victim.startswith("rotated")
+    assert (outcome.launches == 0) == (victim == "rotated k")
 
 
 def test_twice_is_harmless_and_restore_undoes_it():

@@ -47,10 +47,10 @@ BATCHED = functools.partial(caches.BatchKVCache, [0])
 
 # What is patched, the cache to run with, and the layers that still fuse.
 PATCHES = {
-    "KVCache.update_and_fetch": (caches.KVCache, "update_and_fetch", caches.KVCache, 0),
-    "KVCache.keys_and_values": (caches.KVCache, "keys_and_values", caches.KVCache, 0),
-    "BatchKVCache.update_and_fetch": (caches.BatchKVCache, "update_and_fetch", BATCHED, 0),
-    "RotatingKVCache._update_in_place": (caches.RotatingKVCache, "_update_in_place", ROTATING, 0),
+    "KVCache.update_and_fetch": (caches.KVCache, "update_and_fetch", caches.KVCache, 2),
+    "KVCache.keys_and_values": (caches.KVCache, "keys_and_values", caches.KVCache, 2),
+    "BatchKVCache.update_and_fetch": (caches.BatchKVCache, "update_and_fetch", BATCHED, 2),
+    "RotatingKVCache._update_in_place": (caches.RotatingKVCache, "_update_in_place", ROTATING, 2),
     "RoPE.__call__": (nn.RoPE, "__call__", caches.KVCache, 0),
     "mx.fast.rope": (mx.fast, "rope", caches.KVCache, 0),
     "RMSNorm.__call__": (nn.RMSNorm, "__call__", caches.KVCache, 2),
@@ -93,7 +93,6 @@ def test_layers_fuse_again_once_a_patch_is_gone(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("KVCache.update_and_fetch", "the update of its cache is patched"),
         ("RoPE.__call__", "its RoPE is patched"),
         ("mx.fast.rope", "mx.fast.rope is patched"),
     ],
@@ -119,7 +118,7 @@ def test_patch_on_one_cache_runs_and_stays(method):
     accelerate(model)
     got, launches = run(model, make_cache)
     assert_close(got, run(small(), make_cache)[0])
-    assert launches == 1
+    assert launches == 2
     assert all(vars(cache).get(method) is patch for cache, patch in made)
 
 
@@ -358,4 +357,4 @@ def test_rope_setting_that_its_class_holds_is_never_stale(holder, early):
     (got, launches), expected = run(model), run(stock)[0]
     assert not mx.allclose(expected, before, atol=1e-3)
     assert_close(got, expected)
-    assert launches == (2 if holder == "class attribute" else 1)
+    assert launches == 2

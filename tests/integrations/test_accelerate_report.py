@@ -17,6 +17,9 @@ from mlx_fused import accelerate
 from small_models import assert_close, small, tokens
 from versions import skip_old_mlx_lm
 
+VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose"}
+VIEWS |= {"Unflatten", "Depends", "StopGradient", "View"}
+
 
 class Wrapper(nn.Module):
     """As a vision-language model, it cannot be called with tokens alone."""
@@ -31,7 +34,7 @@ class Wrapper(nn.Module):
 
 class OwnCache(caches.KVCache):
     def update_and_fetch(self, keys, values):
-        return super().update_and_fetch(keys, 2 * values)
+        return super().update_and_fetch(2 * keys, values)
 
 
 def launches(model, cache=None):
@@ -53,6 +56,32 @@ def test_model_inside_wrappers_is_reported_as_it_runs(name, fused):
     assert all(path.startswith("language_model.language_model.") for path in report.fused)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_moe"])
+def test_rules_and_launches_are_those_of_a_real_step(device, name, paged):
+    def launched(model):
+        cache = caches.make_prompt_cache(model)
+        for _ in range(2):
+            mx.eval(model(tokens(1, 1), cache=cache))
+        return [one for one in primitives(model(mx.array([[5]]), cache=cache)) if one not in VIEWS]
+
+    stock = launched(model := architectures.build(name))
+    report = accelerate(model, paged=paged)
+    ours = launched(model)
+    assert report.rules == {
+        "rope_cache": ours.count("RopeCache"),
+        "attention": ours.count("PagedAttention"),
+    }
+    assert report.launches == (len(stock), len(ours))
+    assert report.launches.ours < report.launches.stock
+
+
+def test_release_of_mlx_lm_turns_nothing_off_by_its_number(monkeypatch):
+    monkeypatch.setattr("mlx_lm.__version__", "1.7.0")
+    report = accelerate(small(), paged=True)
+    assert len(report.fused) == len(report.paged) == len(report.attention) == 2
+
+
 def test_two_models_in_one_wrapper_are_both_fused():
     both = Wrapper(small())
     both.draft = small("llama")
@@ -65,7 +94,7 @@ def test_caches_of_another_class_are_reported(maker):
     owner = whole if maker == "the wrapper" else whole.language_model
     owner.make_cache = lambda: [OwnCache(), OwnCache()]
     report = accelerate(whole)
-    assert (report.fused, reasons(report)) == ([], {"it is given no cache of a known class"})
+    assert (report.fused, reasons(report)) == ([], {"its keys change between RoPE and the cache"})
     assert launches(whole.language_model, owner.make_cache()) == 0
 
 
@@ -74,7 +103,7 @@ def test_caches_that_the_package_of_the_model_makes_are_the_ones_tried(monkeypat
     monkeypatch.setitem(sys.modules, "engine.models.cache", beside)
     model = small("llama")
     model.__class__ = type("Model", (llama.Model,), {"__module__": "engine.models.llama.language"})
-    assert reasons(accelerate(model)) == {"it is given no cache of a known class"}
+    assert reasons(accelerate(model)) == {"its keys change between RoPE and the cache"}
 
 
 def test_layer_that_no_trial_reaches_is_left_stock_with_the_error():
@@ -213,7 +242,7 @@ def test_layers_of_another_package_are_reported_with_its_caches_and_fuse_with_th
     theirs = type("Model", (llama.Model,), {"__module__": "engine.models.llama.language"})
     model.__class__ = type("Mine", (theirs,), {})
     report = accelerate(Plain(model) if wrapped else model)
-    assert (report.fused, reasons(report)) == ([], {"it is given no cache of a known class"})
+    assert (report.fused, reasons(report)) == ([], {"its keys change between RoPE and the cache"})
     assert (launches(model, [OwnCache(), OwnCache()]), launches(model)) == (0, 2)
 
 

@@ -1,14 +1,17 @@
 """accelerate on each architecture of mlx-lm, with the settings of a published checkpoint."""
 
+import statistics
 from functools import cache
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import architectures
 from architectures import DOCS, MARKER, NOT_TRIED, TOLERANCE, TRIED
 from checkpoints import CHECKPOINTS, architecture
 from helpers import distance
+from mlx_fused import accelerate
 from versions import skip_old_mlx_lm
 
 # The table needs every outcome, so one worker computes them all, once.
@@ -35,21 +38,40 @@ def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
         assert got.is_borne_out()
 
 
-@pytest.mark.parametrize("name", [name for name in architectures.NO_BATCH if name in TRIED])
-def test_a_model_is_spared_the_batch_only_if_stock_mlx_lm_raises_on_it(name):
-    with (
-        pytest.raises(ValueError, match=r"broadcast_shapes|Only length-1|to unpack"),
-        mx.stream(mx.cpu),
-    ):
-        architectures.serve(architectures.build(name))
-
-
-@pytest.mark.parametrize("name", architectures.NO_PADDING)
-def test_a_model_is_spared_padding_only_if_that_changes_its_stock_logits(name):
+@pytest.mark.parametrize("name", [name for name in architectures.ALWAYS_AT_ODDS if name in TRIED])
+def test_a_model_is_held_to_stock_only_if_stock_differs_from_a_pass_without_a_cache(name):
     with mx.stream(mx.cpu):
         model = architectures.build(name)
-        alone = architectures.serve(model, prefill_batch_size=1)
-        assert distance(architectures.serve(model), alone) > 100 * TOLERANCE
+        expected = architectures.decode_without_a_cache(model)
+        assert distance(architectures.decode(model)[0], expected) > 100 * TOLERANCE
+
+
+# Dense, windowed, MLA with experts, hybrid with experts, and with sinks.
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("paged", [False, True], ids=["plain", "paged"])
+def test_4_bit_model_in_bfloat16_is_as_near_to_float32_as_stock_is(device, name, paged):
+    def quantized(dtype):
+        model = architectures.build(name, moe_intermediate_size=32, intermediate_size=64)
+        model.set_dtype(mx.bfloat16)
+        nn.quantize(model, 32, 4, class_predicate=lambda _, one: can_quantize(one))
+        model.set_dtype(dtype)
+        return model
+
+    def can_quantize(module):
+        return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+
+    def error(model):
+        """The median row's, since rounding can send a token to other experts."""
+        rows = mx.abs(architectures.serve(model) - right).max(-1)
+        return statistics.median(rows.tolist())
+
+    right, model = (
+        architectures.serve_without_a_cache(quantized(mx.float32)),
+        quantized(mx.bfloat16),
+    )
+    allowed = 2 * error(model)
+    assert accelerate(model, paged=paged).fused
+    assert error(model) < allowed < 0.1 * mx.abs(right).max().item()
 
 
 @pytest.mark.parametrize("name", ["llama", "granite", "granitemoe", "granitemoehybrid/antares"])

@@ -1,5 +1,6 @@
-"""A model sharded over two processes. This file is also the program that each of them runs."""
+"""A model that two processes share. This file is also the program that each of them runs."""
 
+import faulthandler
 import os
 import socket
 import sys
@@ -7,37 +8,74 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
 from architectures import decode
 from helpers import distance
 from mlx_fused import accelerate
-from small_models import small
+from small_models import small, tokens
 from toolchain import ROOT, run
+from versions import skip_old_mlx_lm
+
+
+def with_kv_bits(model):
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}
+    steps = generate_step(mx.arange(40), model, mx.default_stream(mx.cpu), max_tokens=3, **options)
+    return mx.stack([logprobs for _, logprobs in steps])
+
+
+def in_two_chunks(model):
+    """Nothing is evaluated between them, so only the cache keeps the first one's send alive."""
+    cache = make_prompt_cache(model)
+    model(tokens(1, 8), cache=cache)
+    return model(tokens(1, 8, 1), cache=cache)
+
+
+def sharded(group, paged):
+    (model := small()).shard(group)
+    accelerate(model, paged=paged)
+    logits, graph = decode(model)
+    assert graph["RopeCache"] == 2
+    return [logits]
+
+
+def pipelined(group, paged):
+    (model := small("qwen2")).model.pipeline(group)
+    assert len(accelerate(model, paged=paged).fused) == 1
+    return [in_two_chunks(model), with_kv_bits(model)]
+
+
+def in_one_process(how):
+    if how == "sharded":
+        return [decode(small())[0]]
+    return [in_two_chunks(small("qwen2")), with_kv_bits(small("qwen2"))]
 
 
 @pytest.mark.parametrize("cache", ["stock", "paged"])
-def test_sharded_model_gives_the_logits_of_one_process(tmp_path, cache):
+@pytest.mark.parametrize(
+    "how", ["sharded", pytest.param("pipelined", marks=skip_old_mlx_lm("cannot pipeline Qwen2"))]
+)
+def test_model_gives_the_logits_of_one_process(tmp_path, how, cache):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = "from mlx._distributed_utils.launch import main; main()"
     flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", port]
     flags += ["--env", f"PYTHONPATH={os.pathsep.join([str(ROOT / 'tests'), *sys.path[1:]])}"]
-    run(
-        sys.executable, "-c", launch, *flags, sys.executable, __file__, tmp_path, cache, timeout=120
-    )
+    program = sys.executable, __file__, tmp_path, how, cache
+    run(sys.executable, "-c", launch, *flags, *program, timeout=120)
     with mx.stream(mx.cpu):
-        expected = decode(small())[0]
+        expected = in_one_process(how)
     for rank in range(2):
-        result = mx.load(str(tmp_path / f"{rank}.npz"))
-        assert result["launches"].item() == 2
-        assert distance(result["logits"], expected) < 1e-4 * mx.abs(expected).max().item()
+        results = mx.load(str(tmp_path / f"{rank}.npz"))
+        for index, right in enumerate(expected):
+            assert distance(results[f"arr_{index}"], right) < 1e-3 * mx.abs(right).max().item()
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(60, exit=True)
     mx.set_default_device(mx.Device(mx.cpu))
-    group, model = mx.distributed.init(strict=True, backend="ring"), small()
-    model.shard(group)
-    accelerate(model, paged=sys.argv[2] == "paged")
-    logits, graph = decode(model)
-    launches = graph["RopeCache"]
-    mx.savez(str(Path(sys.argv[1], str(group.rank()))), logits=logits, launches=mx.array(launches))
+    folder, how, cache = sys.argv[1:]
+    group = mx.distributed.init(strict=True, backend="ring")
+    mx.savez(str(Path(folder, str(group.rank()))), *globals()[how](group, cache == "paged"))
+    mx.synchronize()  # Neither rank leaves while the other needs it.

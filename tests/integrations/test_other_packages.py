@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("other packages")
 
 # mlx-vlm 0.6 is the series that vllm-metal pins, and 0.8 needs a newer MLX than that engine's.
 VLM = "0.8.6" if mx.__version__ >= "0.32.4" else "0.6.17"
-RUNS = ("vlm_gemma3", "vlm_caches", "audio_qwen3_asr", "audio_llama")
+RUNS = ("vlm_gemma3", "vlm_gemma3n", "vlm_gemma4", "audio_qwen3_asr", "audio_llama")
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +59,8 @@ def test_rope_module_of_the_package_is_the_one_that_fused(runs):
     assert runs["audio_llama"]["rope"].startswith("mlx_audio")
 
 
-def test_only_the_caches_that_behave_as_mlx_lms_are_known(runs):
-    kinds = runs["vlm_caches"]
-    for name in ("", "Chunked", "Quantized", "Rotating", "Batch", "BatchRotating"):
-        assert kinds[f"{name}KVCache"] == f"{name}KVCache"
-    for name in ("Concatenate", "BufferedRotating", "BatchQuantized", "Simple"):
-        assert kinds[f"{name}KVCache"] == ""
+@pytest.mark.parametrize("name", ["vlm_gemma3n", "vlm_gemma4"])
+def test_every_layer_of_gemma_that_has_a_cache_fuses(runs, name):
+    run = runs[name]
+    assert len(run["fused"]) == run["launches"] == run["caches"] > 0
+    assert run["difference"] < 10 * TOLERANCE

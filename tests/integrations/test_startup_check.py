@@ -12,7 +12,6 @@ from architectures import build, decode, serve
 from emulator import Emulator
 from helpers import same_bits
 from mlx_fused import accelerate
-from mlx_fused._integrations.mlx_lm import startup
 from mlx_fused._integrations.mlx_lm.startup import blocks, check
 from mlx_fused._tools.bench.models import can_batch
 from paged_caches import PAGED, WINDOWED, merged, prompted
@@ -27,8 +26,8 @@ EIGHT_BITS = PAGED | {"kv_bits": 8, "kv_group_size": 32}
 # A build takes long, so one has all the faults. Each shows only with heads of one size.
 SCALE = "a.cap : a.scale;"
 SCALED_WRONGLY = (
-    "(a.k_size == 24 || (a.k_size == 40 && S::kColumns > 8) || (a.k_size == 48 && a.share.prompts)"
-    " || (a.k_size == 96 && options.k_bits == 4))"
+    "(a.k_size == 24 || (a.k_size == 40 && S::kColumns > 8)"
+    " || (a.k_size == 48 && a.share.prompts) || (a.k_size == 96 && options.k_bits == 4))"
 )
 FAULTS = (
     (SCALE, f"a.cap : a.scale * ({SCALED_WRONGLY} ? 0.9f : 1.0f);"),
@@ -134,8 +133,9 @@ def test_check_launches_every_pipeline_that_the_model_then_uses(emulated, name, 
 @pytest.mark.long
 def test_fault_in_any_one_pipeline_is_caught(emulated, monkeypatch):
     uses = []
-    monkeypatch.setattr(startup, "find_faults", lambda found: uses.extend(found) or {})
-    accelerate(in_bfloat16("qwen3", **ONE_KV_HEAD), **EIGHT_BITS)
+    with monkeypatch.context() as patch:
+        patch.setattr(check, "fault_of", uses.append)
+        accelerate(in_bfloat16("qwen3", **ONE_KV_HEAD), **EIGHT_BITS)
     users = {}
     for use in uses:
         assert check.fault_of(use) is None
@@ -165,14 +165,15 @@ def test_fault_in_a_shader_that_only_some_calls_reach_is_caught(broken, size, ke
     assert len(caught) == 1
 
 
-def test_layers_are_checked_for_the_caches_of_mlx_lm_if_their_own_are_unknown(broken):
-    class OwnCache(KVCache):
-        def update_and_fetch(self, keys, values):
-            return super().update_and_fetch(keys, 2 * values)
-
-    model = small(head_dim=80, **ONE_KV_HEAD)
-    model.make_cache = lambda: [OwnCache() for _ in range(LAYERS)]
-    assert accelerate_with_warnings(model)[1] == 1
+def test_sizes_that_the_model_takes_on_later_are_checked_before_their_first_use(broken):
+    model, stock = small(**ONE_KV_HEAD), small(head_dim=80, **ONE_KV_HEAD)
+    accelerate(model)
+    model.model.layers = small(head_dim=80, **ONE_KV_HEAD).layers
+    model.update(stock.parameters())
+    with pytest.warns(RuntimeWarning, match="The rope kernel disagrees"):
+        logits, graph = decode(model)
+    assert graph["RopeCache"] == 0
+    assert_close(logits, decode(stock)[0])
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -196,7 +197,10 @@ def test_quantized_pools_are_refused_if_a_kernel_that_they_need_is_wrong(broken)
         accelerate(model, **EIGHT_BITS)
     assert not OURS & decode(model)[1].keys()
     accelerate(model, paged=True)
-    with pytest.raises(ValueError, match="kv_bits needs quantized pools, but the gather kernel"):
+    with (
+        pytest.warns(RuntimeWarning, match="The gather kernel disagrees"),
+        pytest.raises(ValueError, match="cannot be paged, since the gather kernel"),
+    ):
         prompted(model, 3)[0].to_quantized(32, 8)
 
 

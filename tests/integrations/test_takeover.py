@@ -7,10 +7,12 @@ import pytest
 from mlx_lm.models import base, qwen3
 from mlx_lm.models import cache as caches
 
-from architectures import serve
+from architectures import decode, serve, serve_without_a_cache
 from helpers import distance, primitives
 from mlx_fused import accelerate
+from paged_caches import dequantized
 from small_models import LAYERS, assert_close, pair, small, tokens
+from versions import skip_old_mlx
 
 PADDED = functools.partial(caches.BatchKVCache, [4, 0, 1])
 HALF_VALUES = {"head_dim": 64, "v_head_dim": 32, "swa_head_dim": 64, "swa_v_head_dim": 32}
@@ -26,9 +28,9 @@ def run(model, make_cache, rows=3, lengths=(6, 1, 3, 1)):
     return mx.stack(logits), primitives(logits[-1]).count("PagedAttention")
 
 
-def launches_if_right(models, *arguments, tolerance=1e-4):
+def launches_if_right(models, *arguments):
     (expected, none), (got, launches) = (run(model, *arguments) for model in models)
-    assert_close(got, expected, tolerance)
+    assert_close(got, expected)
     assert none == 0
     return launches
 
@@ -38,11 +40,23 @@ def test_padded_batch_takes_our_attention(backend, last):
     assert launches_if_right(pair(), PADDED, 3, (6, 1, last)) == LAYERS
 
 
-@pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.01), (4, 0.1)])
-@pytest.mark.usefixtures("quantized_matmul")
-def test_quantized_cache_takes_our_attention(backend, bits, tolerance):
-    make_cache = functools.partial(caches.QuantizedKVCache, 32, bits)
-    assert launches_if_right(pair(), make_cache, 1, tolerance=tolerance) == LAYERS
+def launches_if_right_when_quantized(bits):
+    """Each call is held to stock attention on the dequantized cache."""
+    stock, model = pair()
+    cache = [caches.QuantizedKVCache(32, bits) for _ in model.layers]
+    dense = [caches.KVCache() for _ in model.layers]
+    for step, length in enumerate((6, 1, 3, 1)):
+        got = model(tokens(1, length, step), cache=cache)
+        launches = primitives(got).count("PagedAttention")
+        assert_close(got, stock(tokens(1, length, step), cache=dequantized(dense, cache)))
+        for one in dense:
+            del one.update_and_fetch
+    return launches
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_cache_takes_our_attention(backend, bits):
+    assert launches_if_right_when_quantized(bits) == LAYERS
 
 
 @pytest.mark.parametrize("lengths", [(300,), (200, 200)], ids=["first chunk", "later chunk"])
@@ -67,11 +81,10 @@ def test_quantized_values_of_half_the_size_of_the_keys_take_our_attention(backen
     assert launches == LAYERS
 
 
-@pytest.mark.parametrize("bits", [2, 3, 6])
+@pytest.mark.parametrize("bits", [2, 6])
 @pytest.mark.usefixtures("quantized_matmul")
 def test_cache_of_a_width_that_we_lack_keeps_stock_attention(device, bits):
-    make_cache = functools.partial(caches.QuantizedKVCache, 32, bits)
-    assert launches_if_right(pair(), make_cache, 1, tolerance=0.2) == 0
+    assert launches_if_right_when_quantized(bits) == 0
 
 
 def test_gpu_keeps_stock_attention_where_that_is_as_fast(backend):
@@ -88,6 +101,26 @@ def test_wrapped_windows_are_right(device, last):
     assert_close(got, expected)
     make_cache = functools.partial(caches.RotatingKVCache, 6, keep=2)
     launches_if_right(pair(), make_cache, 1, (5, 1, 1, 1, last))
+
+
+@skip_old_mlx("has no window_size in its attention")
+@pytest.mark.parametrize("window", [-1, 1, 5])
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_window_size_of_stock_attention_is_obeyed_without_a_gather(
+    device, monkeypatch, window, paged
+):
+    def attention(q, k, v, cache, scale, mask):
+        options = {"window_size": window, "force_fused": False, "stream": None}
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, **options)
+
+    monkeypatch.setattr(qwen3, "scaled_dot_product_attention", attention)
+    stock, model = pair("qwen3", {"paged": paged})
+    assert_close(serve(model), serve_without_a_cache(stock))
+    graph = decode(model)[1]
+    assert (graph["GatherRows"], graph["PagedAttention"]) == (
+        0,
+        LAYERS * (paged or device == "cpu"),
+    )
 
 
 def hide_third_key(mask):

@@ -25,12 +25,12 @@ def state():
     batches = [prompts._trie.get(*key).prompt_cache[0]._batch for key in keys]
     cached = [block for batch in batches for block in batch.sequences[0].row.blocks]
     with store.lock:
-        pools = [x for _, x in tree_flatten(list(store.pools.values()))]
+        pools = [x for _, x in tree_flatten(list(store.pools.layers.values()))]
         return {
             "used": store.blocks_in_use(),
             "cached": len(set(cached)),
             "cached if not shared": len(cached),
-            "capacity": store.capacity,
+            "capacity": store.pools.capacity,
             "arrays in pools": len(pools),
             "other bytes": mx.get_active_memory() - sum(x.nbytes for x in pools),
         }

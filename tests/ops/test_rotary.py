@@ -52,6 +52,52 @@ def test_from_module_refuses_dynamic_ntk(module):
         Rotary.from_module(module)
 
 
+class Spinner(nn.Module):
+    """It shares no name with a RoPE class."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.options = {"traditional": False, "base": 500.0, "scale": 1.0} | options
+
+    def __call__(self, heads, offset=0):
+        return mx.fast.rope(heads, 32, offset=offset, **self.options)
+
+
+class WrittenOut(nn.Module):
+    def __init__(self, adjacent, gain):
+        super().__init__()
+        self.rates, self.adjacent, self.gain = 500.0 ** (-mx.arange(24) / 24), adjacent, gain
+
+    def __call__(self, x, offset=0):
+        angles = (offset + mx.arange(x.shape[2]))[:, None] * self.rates
+        cos, sin = self.gain * mx.cos(angles), self.gain * mx.sin(angles)
+        a, b = (x[..., ::2], x[..., 1::2]) if self.adjacent else mx.split(x, 2, -1)
+        return mx.stack(
+            [a * cos - b * sin, a * sin + b * cos], -1 if self.adjacent else -2
+        ).flatten(-2)
+
+
+@pytest.mark.parametrize("options", [{}, {"traditional": True}, {"scale": -0.5}], ids=str)
+def test_from_module_learns_the_arguments_that_any_class_gives_to_stock_rope(options):
+    assert_same_rotation(Rotary.from_module(Spinner(**options)), Rotary(32, base=500, **options))
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_from_module_measures_a_rotation_that_is_written_out(adjacent):
+    x, positions = normal(3, 2, 48), mx.array([0, 7, 1000])
+    expected = Rotary(48, base=500, traditional=adjacent, mscale=1.5)(x, positions)
+    assert distance(Rotary.from_module(WrittenOut(adjacent, 1.5))(x, positions), expected) < 2e-3
+
+
+def test_from_module_refuses_a_module_whose_size_it_cannot_know():
+    class Whole(nn.Module):
+        def __call__(self, x, offset=0):
+            return nn.RoPE(x.shape[-1])(x, offset)
+
+    with pytest.raises(TypeError, match="rotates a head of any size whole"):
+        Rotary.from_module(Whole())
+
+
 def test_from_module_trusts_a_subclass_only_if_it_computes_the_same():
     class Renamed(nn.RoPE):
         pass

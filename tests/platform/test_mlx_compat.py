@@ -149,16 +149,22 @@ def test_decoding_step_reads_projections_without_their_views(backend, name, stri
 # graph.h and rms_norm.h
 
 
-@pytest.mark.parametrize(("name", "left"), [("qwen3", 0), ("gemma3_text", 0), ("llama4", 1)])
-def test_norms_and_transposes_are_read_back_out_of_the_graph(device, name, left):
-    # Qwen3 normalises before its transpose, and Gemma after. Llama 4 keeps its queries' rotation.
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "llama4", "gpt_oss", "phi3/phi-4-mini"])
+def test_norms_gains_and_transposes_are_read_back_out_of_the_graph(device, name):
+    # Qwen3 normalises before its transpose, Gemma after, and Llama 4 after its rotation. gpt-oss
+    # multiplies whole heads by a gain, and Phi-4 a part of each.
     model = build(name)
     fused = len(accelerate(model).fused)
     cache = make_prompt_cache(model)
     for length in (2, 1):
         mx.eval(model(tokens(1, length), cache=cache))
-    names = primitives(model(tokens(1, 1), cache=cache))
-    assert (names.count("RopeCache"), names.count("FusedRope")) == (fused, fused * left)
+    logits = model(mx.array([[5]]), cache=cache)
+    assert primitives(logits).count("RopeCache") == fused > 0
+    # Behind the first layer's keys there is only the norm of its input.
+    behind = primitives(cache[0].keys)
+    assert [behind.count(name) for name in ("RMSNorm", "Rsqrt")] in ([1, 0], [0, 1])
+    assert not {"SliceUpdate", "RoPE", "Cos"} & set(behind)
+    assert behind.count("Multiply") <= (4 if device == "cpu" else 1)
 
 
 # buffers.h
@@ -181,7 +187,7 @@ def test_inputs_that_nobody_holds_give_their_buffers_to_the_outputs(backend):
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_private_copy_takes_the_buffer_over_only_if_nothing_holds_it(device, held):
+def test_fused_write_takes_the_buffer_over_only_if_nothing_holds_it(device, held):
     model = small()
     accelerate(model)
     cache = make_prompt_cache(model)
@@ -189,8 +195,7 @@ def test_private_copy_takes_the_buffer_over_only_if_nothing_holds_it(device, hel
     mx.synchronize()
     before, other = address(cache[0].keys), cache[0].keys[:] if held else None
     mx.eval(model(tokens(1, 1), cache=cache), other)
-    # MLX's GPU back ends hold a second handle to the input of this op, so they always copy.
-    assert (address(cache[0].keys) == before) == (device == "cpu" and not held)
+    assert (address(cache[0].keys) == before) == (not held)
 
 
 # cuda.h and include/fmt

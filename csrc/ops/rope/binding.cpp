@@ -175,7 +175,6 @@ void define_family(nb::module_& module) {
   define_op(module, "locate_tokens", bind_locate_tokens);
   define_op(module, "rope_cache", bind_rope_cache);
   define_op(module, "write_slots", bind_write_slots);
-  module.def("normalize_heads", normalize_heads);
 }
 
 }  // namespace mlx_fused::rope

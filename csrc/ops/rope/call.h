@@ -24,6 +24,9 @@ struct RopeCall {
 
   bool operator==(const RopeCall&) const = default;
 
+  // Whether its caches are values, and not pools that it writes in place.
+  bool is_pure() const { return op == RopeOp::rope_cache && heads_first; }
+
   Locator locator() const {
     return op == RopeOp::append_kv                       ? kRagged
         : op == RopeOp::rope || op == RopeOp::rope_cache ? kSequential

@@ -167,20 +167,6 @@ Arrays append_kv(
   return builder.apply(stream);
 }
 
-mx::array normalize_heads(const mx::array& x, const mx::array& weight, double eps) {
-  Builder builder(RopeOp::rope, no_rotation());
-  builder.arrays[kQ] = &x;
-  builder.add(Norms{&weight, nullptr, eps});
-  return builder.apply(mx::to_stream({}))[0];
-}
-
-mx::array rotate_heads(const mx::array& x, const Rotary& rotary, Offset offset) {
-  Builder builder(RopeOp::rope, rotary);
-  builder.arrays[kQ] = &x;
-  builder.add(offset);
-  return builder.apply(mx::to_stream({}))[0];
-}
-
 Arrays rope_cache(
     const mx::array& q,
     const Update& update,

@@ -75,10 +75,6 @@ Arrays append_kv(const Update& update, const Batch& batch, const Rotary* rotary,
 // Returns positions and slots.
 Arrays locate_tokens(const Batch& batch, int64_t tokens, int64_t block_size, mx::Stream stream);
 
-// For mlx-lm, on [B, H, L, D] inputs: the two steps that rope_cache fuses, each on its own.
-mx::array normalize_heads(const mx::array& x, const mx::array& weight, double eps);
-mx::array rotate_heads(const mx::array& x, const Rotary& rotary, Offset offset);
-
 // Where [B, H, L, D] inputs go: to the [B, L] slots of paged pools, or else to rows `index` to
 // `index + L` of [B, H, S, D] caches.
 struct Destination {
@@ -86,7 +82,8 @@ struct Destination {
   const mx::array* slots = nullptr;
 };
 
-// For mlx-lm. Returns q_rot and the arrays of the caches.
+// For accelerate. Returns q_rot and the arrays of the caches. Pools are written in place. A dense
+// cache is a value, as under a stock assignment: it is copied if anything else can still read it.
 Arrays rope_cache(
     const mx::array& q,
     const Update& update,

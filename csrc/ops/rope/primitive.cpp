@@ -90,7 +90,7 @@ Arrays RopePrimitive::apply(const RopeCall& call, const RopeArrays& arrays, mx::
       present |= bit(i);
     }
   }
-  if (arrays[kKPool]) {
+  if (arrays[kKPool] && !call.is_pure()) {
     append_dependencies(inputs, std::span(arrays).subspan(kKPool, kQOut - kKPool));
   }
   if (arrays[kKPool] && is_tracing()) {
@@ -117,7 +117,7 @@ Arrays RopePrimitive::apply(const RopeCall& call, const RopeArrays& arrays, mx::
 
 void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) {
   RopeArrays arrays = by_buffer(inputs);
-  if (arrays[kKPool]) {
+  if (arrays[kKPool] && !call_.is_pure()) {
     const auto name_of = [this](size_t i) { return call_.name(RopeBuffer(i)); };
     check_disjoint(call_.name(), std::span(arrays).first(kQOut), kKPool, name_of, backend);
   }
@@ -126,10 +126,14 @@ void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& out
   const auto sources = output_sources();
   for (size_t i = 0; i < outputs.size(); ++i) {
     const mx::array& source = *arrays[sources[i]];
-    if (is_pool(i)) {
+    if (!is_pool(i)) {
+      reuse_or_allocate(backend, source, inputs, outputs[i], outputs);
+    } else if (
+        !call_.is_pure() || source.size() == 0 ||
+        (source.flags().row_contiguous && is_last_use(source, inputs, outputs))) {
       outputs[i].copy_shared_buffer(source);
     } else {
-      reuse_or_allocate(backend, source, inputs, outputs[i], outputs);
+      copy_to_new_buffer(source, outputs[i]);
     }
     arrays[is_pool(i) ? size_t(sources[i]) : kQOut + i] = &outputs[i];
   }
@@ -157,7 +161,8 @@ void RopePrimitive::evaluate(Backend& backend, const Arrays& inputs, Arrays& out
 }
 
 const mx::array* RopePrimitive::pool_of(size_t output, const Arrays& inputs) const {
-  return is_pool(output) ? by_buffer(inputs)[output_sources()[output]] : nullptr;
+  return is_pool(output) && !call_.is_pure() ? by_buffer(inputs)[output_sources()[output]]
+                                             : nullptr;
 }
 
 bool RopePrimitive::is_idle(const Arrays& inputs) const { return !holds_data(by_buffer(inputs)); }

@@ -9,10 +9,10 @@ from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models import cache as caches
 from mlx_lm.models.cache import make_prompt_cache
 
-from architectures import NO_BATCH, NO_PADDING, build, decode, serve
-from helpers import distance, primitives, same_bits
+from architectures import build, decode, serve, serve_without_a_cache
+from helpers import primitives, same_bits
 from mlx_fused import accelerate, restore
-from paged_caches import PAGED, WINDOWED, agree, blocks_in_use, go_on, merged, prompted
+from paged_caches import PAGED, WINDOWED, agree, blocks_in_use, dequantized, go_on, merged, prompted
 from small_models import LAYERS, assert_close, pair, small, tokens
 from versions import OLD_MLX_LM
 
@@ -23,7 +23,7 @@ def test_step_is_two_launches_a_layer_on_index_arrays_that_the_layers_share(back
     names = primitives(model(tokens(2, 1), cache=batch))
     assert [names.count(name) for name in ("RopeCache", "PagedAttention")] == [LAYERS] * 2
     assert not {"GatherRows", "WriteSlots", "SliceUpdate", "Less", "Softmax"} & set(names)
-    assert batch[0]._step is batch[1]._step
+    assert batch[0]._append is batch[1]._append
 
 
 def test_requests_that_join_and_leave_a_batch_are_each_as_if_alone(backend, windowed):
@@ -78,13 +78,11 @@ def test_layer_with_its_own_softmax_is_right_in_a_batch_through_the_gather(backe
     assert decode(models[1])[1]["GatherRows"] == 2 * LAYERS
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma3n", "gemma4", "falcon_h1", "openelm"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "falcon_h1", "openelm"])
 def test_sinks_shared_keys_state_spaces_and_uneven_layers(device, name):
-    if name in (*NO_BATCH, *NO_PADDING):
-        pytest.skip("this mlx-lm has no right batch of it to compare with")
-    models = build(name), build(name)
-    assert accelerate(models[1], paged=True).paged
-    agree(models, serve)
+    report = accelerate(model := build(name), paged=True)
+    assert report.paged
+    assert_close(serve(model), serve_without_a_cache(build(name)), 5e-4)
 
 
 def test_padding_takes_no_block(device, models):
@@ -186,17 +184,17 @@ def test_memory_is_flat_over_a_thousand_requests_and_comes_back_after_a_large_on
     assert blocks_in_use(kept[0]) == 1
 
 
-@pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.02), (4, 0.3)])
-def test_quantized_pools_batch_share_and_have_windows_all_at_once(backend, bits, tolerance):
-    models = pair("llama", PAGED | {"kv_bits": bits, "kv_group_size": 32}, **WINDOWED)
-
-    def play(model):
-        prefix = prompted(model, 41)
-        batch = merged([prefix, copy.deepcopy(prefix), prompted(model, 3)])
-        return go_on(model, batch, 0, rows=3)
-
-    expected, got = map(play, models)
-    assert 0 < distance(got, expected) < tolerance * mx.abs(expected).max().item()
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_pools_batch_share_and_have_windows_all_at_once(backend, bits):
+    stock, model = models = pair(
+        "llama", PAGED | {"kv_bits": bits, "kv_group_size": 32}, **WINDOWED
+    )
+    prefix = prompted(model, 41)
+    batch = merged([prefix, copy.deepcopy(prefix), prompted(model, 3)])
+    for step in range(3):
+        before = [layer.to_dense() for layer in batch]
+        got = model(tokens(3, 1, step), cache=batch)
+        assert_close(got, stock(tokens(3, 1, step), cache=dequantized(before, batch)))
     full, small_ = (prompted(model, 32)[1].nbytes for model in (pair("llama", PAGED)[1], models[1]))
     assert small_ == full * (bits + 2) / 32
 

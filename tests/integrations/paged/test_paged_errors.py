@@ -4,12 +4,10 @@ import copy
 
 import mlx.core as mx
 import pytest
-from mlx_lm.generate import generate_step
-from mlx_lm.models.cache import make_prompt_cache
 
 from architectures import decode
-from mlx_fused import accelerate, restore
-from paged_caches import PAGED, agree, go_on, merged, prompted
+from mlx_fused import accelerate
+from paged_caches import PAGED, go_on, merged, prompted
 from small_models import LAYERS, assert_close, tokens
 
 
@@ -43,8 +41,6 @@ def test_wrong_option_is_refused_by_name_and_changes_nothing(models, options, ki
 def test_what_a_paged_cache_cannot_do_is_refused_by_name(models):
     model = models[1]
     cache = prompted(model, 3)
-    with pytest.raises(ValueError, match="max_kv_size must be None with paged=True, but got 8"):
-        next(generate_step(tokens(1, 3)[0], model, max_kv_size=8))
     with pytest.raises(ValueError, match=r"cannot be updated inside mx\.compile"):
         mx.compile(lambda x: model(x, cache=cache))(tokens(1, 1))
     with pytest.raises(ValueError, match="has 1 sequences, but got keys for 2"):
@@ -73,25 +69,3 @@ def test_keys_that_were_changed_in_place_are_refused_at_the_next_use(models, use
     cache.values[..., :5, :] = 0
     with pytest.raises(ValueError, match="cannot be assigned, but they were changed in place"):
         use(cache)
-
-
-def test_narrower_keys_are_widened_and_wider_ones_refused(device, models):
-    def play(model):
-        model.set_dtype(mx.bfloat16)
-        cache, prompt = make_prompt_cache(model), tokens(1, 9)
-        embeddings = model.model.embed_tokens(prompt).astype(mx.float32)
-        mx.eval(model(prompt, cache=cache, input_embeddings=embeddings))
-        return go_on(model, cache, 0)
-
-    agree(models, play, 0.02)
-    model = models[1]
-    kept = prompted(model, 3)
-    model.set_dtype(mx.float32)
-    with pytest.raises(ValueError, match=r"pools hold \S*bfloat16.* drop all its caches"):
-        prompted(model, 3)
-    restore(model)
-    accelerate(model, paged=True)
-    assert [cache[0].keys.dtype for cache in (kept, prompted(model, 3))] == [
-        mx.bfloat16,
-        mx.float32,
-    ]

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 
-from mlx_fused._integrations.mlx_lm.paged import store
+from mlx_fused._integrations.mlx_lm.paged import pools
 from mlx_fused._integrations.mlx_lm.paged.blocks import BLOCK_SIZE
 from mlx_fused._integrations.mlx_lm.paged.model import Pager
 
@@ -56,7 +56,7 @@ class Caches(RuleBasedStateMachine):
     @initialize()
     def begin(self):
         self.pairs.append(self.fresh())
-        self.store = self.pager.store(self.window, None)
+        self.store = self.pager.stores.get(self.window, None, None)
 
     @rule()
     def new(self):
@@ -179,7 +179,7 @@ class Caches(RuleBasedStateMachine):
         ]
         lengths = [min(one.offset, self.window or one.offset) for one in singles]
         self.pairs.clear()
-        mx.eval(list(self.store.pools.values()))
+        mx.eval(list(self.store.pools.layers.values()))
         mx.synchronize()
         most = sum(-(-n // BLOCK_SIZE) + bool(self.window) for n in lengths)
         assert self.store.blocks_in_use() <= most
@@ -190,6 +190,6 @@ class Caches(RuleBasedStateMachine):
 @pytest.mark.parametrize("window", [None, 1, 5, 16, 37])
 def test_any_use_of_paged_caches_agrees_with_dense_ones(device, window):
     # Pools that are always tight grow and shrink all the time.
-    with mock.patch.multiple(store, _SPARE_BLOCKS=1, _PATIENCE=1):
+    with mock.patch.multiple(pools, _SPARE_BLOCKS=1, _PATIENCE=1):
         options = settings(max_examples=40, stateful_step_count=40)
         run_state_machine_as_test(lambda: Caches(window), settings=options)

@@ -10,7 +10,7 @@ from mlx_lm.models import cache as caches
 from architectures import build
 from helpers import distance
 from mlx_fused import accelerate
-from paged_caches import PAGED, WINDOWED, blocks_in_use, go_on, merged, prompted
+from paged_caches import PAGED, WINDOWED, blocks_in_use, dequantized, go_on, merged, prompted
 from small_models import assert_close, pair, small, tokens
 
 # Stock mlx-lm cannot run a quantized cache for any but the first.
@@ -54,9 +54,11 @@ def test_kv_bits_of_mlx_lm_moves_every_paged_layer_to_quantized_pools(device, na
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": start}
     steps = list(generate_step(prompt, model, max_tokens=9, prompt_cache=cache, **options))
     assert {one._store.format for one in cache} == {(8, 32)}
-    # Gemma 4 does not scale its scores, which magnifies the error of a key.
-    tolerance = 0.3 if name == "shared keys" else 0.02
-    assert 0 < error_without_a_cache(MODELS[name](), prompt, steps) < tolerance
+    if name != "shared keys":  # Gemma 4 does not scale its scores, which magnifies a key's error.
+        assert 0 < error_without_a_cache(MODELS[name](), prompt, steps) < 0.02
+    before = [one.to_dense() for one in cache]
+    got = go_on(model, cache, 0, 1)
+    assert_close(got, go_on(MODELS[name](), dequantized(before, cache), 0, 1), 5e-4)
 
 
 def test_drafts_are_taken_back_from_windows_that_were_quantized_on_the_way(device):
@@ -80,7 +82,17 @@ def test_quantized_copy_has_the_keys_that_mx_quantize_gives(windowed, length, bi
         if length:
             expected = mx.dequantize(*mx.quantize(old.to_dense().keys, 32, stored), 32, stored)
             assert distance(new.to_dense().keys, expected) < 1e-5
-    assert_close(go_on(model, copies, 5), go_on(model, cache, 5), 0.02 if stored == 8 else 0.3)
+    before = [one.to_dense() for one in copies]
+    got = go_on(model, copies, 5, 1)
+    assert_close(got, go_on(windowed[0], dequantized(before, copies), 5, 1))
+
+
+def test_batch_is_quantized_whole(windowed):
+    model = windowed[1]
+    batch = merged([prompted(model, 50), model.make_cache(), prompted(model, 7)])
+    copies = [one.to_quantized(32, 8) for one in batch]
+    assert copies[0].offset.tolist() == [50, 0, 7]
+    assert_close(go_on(model, copies, 0, rows=3), go_on(model, batch, 0, rows=3), 0.02)
 
 
 def test_layers_share_their_blocks_after_quantizing_and_the_old_ones_are_freed(models):
@@ -104,6 +116,4 @@ def test_format_that_pools_cannot_have_is_refused_and_loses_nothing(
     cache = prompted(models[1], 5)
     with pytest.raises(ValueError, match=message):
         cache[0].to_quantized(group_size, bits)
-    with pytest.raises(ValueError, match="before they join a batch"):
-        merged([cache])[0].to_quantized(32, 8)
     assert_close(go_on(models[1], cache, 0), go_on(models[0], prompted(models[0], 5), 0))

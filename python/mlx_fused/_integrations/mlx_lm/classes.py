@@ -45,7 +45,6 @@ def _metaclass(usual: type) -> Any:
 def transparent_subclass(stock: type, members: dict[str, Any]) -> type:
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     hooked: type = type.__new__(_metaclass(type(stock)), stock.__name__, (stock,), names | members)
-    type.__setattr__(
-        hooked, "_stock_class", stock
-    )  # Last, so __init_subclass__ leaves stock alone.
+    # Last, so that __init_subclass__ leaves the stock class alone.
+    type.__setattr__(hooked, "_stock_class", stock)
     return hooked

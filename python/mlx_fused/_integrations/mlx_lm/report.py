@@ -2,12 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .startup import Timing
 
 
 def _reasons(verb: str, reasons: dict[str, str]) -> list[str]:
     return [f"  {count} {verb}: {why}" for why, count in Counter(reasons.values()).items()]
+
+
+class Launches(NamedTuple):
+    """The nodes of a decoding step's graph that are not views."""
+
+    stock: int = 0
+    ours: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,9 @@ class Report:
         attention: Those whose attention we can take over.
         paged: Those whose keys and values are in pools. Without ``paged=True``, this and
             ``not_paged`` are empty.
+        rules: How often each rule applies in a decoding step of one sequence.
+        launches: Of that step, without and with us.
+        no_batches: Why a paged batch runs one sequence at a time, if it does.
         tuning: Each kernel that was timed against stock MLX, with both times and the choice. The
             summary has only those that were left out.
     """
@@ -29,6 +40,9 @@ class Report:
     stock_attention: dict[str, str] = field(default_factory=dict)
     paged: list[str] = field(default_factory=list)
     not_paged: dict[str, str] = field(default_factory=dict)
+    rules: dict[str, int] = field(default_factory=dict)
+    launches: Launches = field(default_factory=Launches)
+    no_batches: str | None = None
     tuning: list[Timing] = field(default_factory=list, compare=False)
 
     def __str__(self) -> str:

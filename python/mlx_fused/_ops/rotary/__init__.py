@@ -12,7 +12,7 @@ import mlx.core as mx
 from ..._extension import ext
 from ..types import Stream
 from .config import arguments_from_config
-from .modules import arguments_from_module
+from .modules import rotary_of_module
 from .scaling import geometric_freqs
 
 _MAX_FEATURES = 1 << 20
@@ -223,8 +223,14 @@ class Rotary:
 
     @classmethod
     def from_module(cls, module: object) -> "Rotary":
-        """The rotation of an ``mlx.nn.RoPE``, of one of mlx-lm's RoPE classes, or of a copy."""
-        return cls(**arguments_from_module(module))
+        """The rotation of a module that is called as ``mlx.nn.RoPE`` is, whatever its class.
+
+        Raises:
+            TypeError: Calling the module shows that it does more or other than rotate.
+            ValueError: Its frequencies depend on the sequence's length (dynamic NTK).
+        """
+        rotary: Rotary = rotary_of_module(cls, module)
+        return rotary
 
     def __call__(self, x: mx.array, positions: mx.array, *, stream: Stream = None) -> mx.array:
         """Rotate ``x``, ``[T, H, D]``, with the bits that ``rope_pool_fused`` gives ``q_rot``."""

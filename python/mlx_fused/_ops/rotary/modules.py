@@ -1,115 +1,132 @@
-"""Reads the rotation out of MLX's and mlx-lm's RoPE modules, and out of copies of them.
+"""Learns the rotation of a RoPE module, whatever its class, by calling it.
 
-It does not import mlx-lm.
+If it calls ``mx.fast.rope``, that call's arguments give the rotation exactly. Otherwise the angles
+are measured. Either way, further calls have to bear the result out.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import pairwise
-from typing import Any
+import copy
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 
-from ..._code import globals_of, has_threshold, instructions_of, names_in
-from ..._patches import caller_of, is_from_mlx, is_method_of, is_native
+from ..._patches import has_patched_call
 from .settings import DYNAMIC_NTK
 
 Arguments = dict[str, Any]
 
+# Wider than any head, so that it shows how many features the module leaves alone.
+_WIDE = 1024
 
-def _freqs(module: Any) -> Arguments:
-    return {"dims": 2 * module._freqs.size, "freqs": module._freqs}
+# The tokens and the offset of each further call. Where a rotation changes with the length of the
+# sequence, it does so before the end of one of these.
+_CALLS = (3, 0), (1, 37), (300, 5), (2, 1 << 24)
 
+_TOLERANCE = 1e-3
 
-def _paired_freqs(module: Any) -> Arguments:
-    return {**_freqs(module), "traditional": bool(module.traditional)}
-
-
-def _mlx_rope(module: Any) -> Arguments:
-    # In the oldest MLX, it cannot have frequencies.
-    angles = {"base": module.base} if getattr(module, "_freqs", None) is None else _freqs(module)
-    return {
-        "dims": module.dims,
-        "traditional": bool(module.traditional),
-        "scale": module.scale,
-        **angles,
-    }
+_spying = threading.Lock()
 
 
-# By the class that defines __call__, since a subclass with its own may compute anything.
-_READERS: dict[str, Callable[[Any], Arguments]] = {
-    "RoPE": _mlx_rope,
-    "Llama3RoPE": _paired_freqs,
-    "ProportionalRoPE": _paired_freqs,
-    "YarnRoPE": lambda module: {**_paired_freqs(module), "mscale": module.mscale},
-    "SuScaledRoPE": lambda module: {**_freqs(module), "mscale": module._scale},
-    "DynamicNTKAlphaRoPE": _freqs,
-    "DeepseekV2YarnRotaryEmbedding": lambda module: {
-        **_freqs(module),
-        "traditional": True,
-        "mscale": module.mscale,
-    },
-}
+class _Call(NamedTuple):
+    out: mx.array
+    rope: Arguments | None  # Those of its one call of mx.fast.rope, but the array and the offset.
 
 
-def _only_calls_rope(module: Any, call: Any) -> bool:
-    """Whether `call` has nothing but mx.fast.rope, the module's settings and the size of a head."""
-    stored = vars(module) | dict(module) if isinstance(module, dict) else {}
-    settings = {
-        name for name, one in stored.items() if isinstance(one, int | float | mx.array | None)
-    }
-    steps = pairwise(one.argval for one in instructions_of(call))
-    return (
-        names_in(call) <= settings | {"mx", "fast", "rope", "at", "multiply", "shape"}
-        and list(globals_of(call).values()) == [mx]
-        and all(axis == -1 for name, axis in steps if name == "shape")
-        and not has_threshold(call)
-        and is_native("rope", mx.fast.rope)
+def _refuse(module: object, why: str) -> NoReturn:
+    name = type(module).__name__
+    if has_patched_call(module):
+        why = f"{name}.__call__ has been patched, and {why}"
+    raise TypeError(
+        f"[Rotary.from_module] module must be one of RoPE, mlx-lm's RoPE classes or another that "
+        f"only rotates, but got {name}: {why}. Describe its rotation with Rotary(...)."
     )
 
 
-def _rotates_as(call: Callable[..., mx.array], arguments: Arguments) -> bool:
-    options: Arguments = {"traditional": False, "base": None, "scale": 1.0} | arguments
-    dims, mscale = options.pop("dims"), options.pop("mscale", 1.0)
-    offset = mx.array([3, 1 << 24])  # Code that branches on the position raises on two of them.
+def _call(module: Any, x: mx.array, offset: int) -> _Call:
+    seen: list[Arguments] = []
+    thread = threading.current_thread()
 
-    def agrees(size: int) -> bool:
-        x = mx.sin(mx.arange(2.0 * 2 * 3 * size)).reshape(2, 2, 3, size)
-        scaled = mx.concatenate([x[..., :dims] * mscale, x[..., dims:]], axis=-1)
-        expected = mx.fast.rope(scaled, dims, offset=offset, **options)
-        return bool(mx.allclose(call(x, offset=offset), expected, 1e-6, 1e-6))
+    def spy(a: mx.array, dims: int, **options: Any) -> Any:
+        if threading.current_thread() is thread:
+            freqs = options.get("freqs")
+            settings = {name: options[name] for name in ("traditional", "base", "scale")}
+            seen.append(
+                settings | {"dims": dims, "freqs": None if freqs is None else freqs.tolist()}
+            )
+        return stock(a, dims, **options)
 
-    if not agrees(dims):
-        return False
-    with suppress(ValueError):  # It takes no head that is wider than its rotation.
-        return agrees(dims + 2)
-    return True
-
-
-def _arguments_of_copy(module: Any, call: Any) -> Arguments | None:
-    """For a class of another package, whatever its name. mlx-vlm and mlx-audio have such copies."""
-    for read in _READERS.values() if _only_calls_rope(module, call) else ():
-        with suppress(AttributeError, TypeError, ValueError), mx.stream(mx.cpu):
-            if _rotates_as(call.__get__(module), arguments := read(module)):
-                return arguments
-    return None
+    with _spying:
+        stock, mx.fast.rope = mx.fast.rope, spy
+        try:
+            # The copy takes whatever the module remembers of a call.
+            out = copy.copy(module)(mx.array(x), offset=offset)
+        finally:
+            mx.fast.rope = stock
+    if not isinstance(out, mx.array) or out.shape != x.shape:
+        raise ValueError("it does not return an array like its input")
+    return _Call(out, seen[0] if len(seen) == 1 else None)
 
 
-def arguments_from_module(module: object) -> Arguments:
-    owner = caller_of(type(module))
-    known, is_own = is_from_mlx(owner), is_method_of(owner, "__call__", owner.__call__)
-    if known and owner.__name__ == "DynamicNTKScalingRoPE":
-        raise ValueError(f"[Rotary.from_module] {DYNAMIC_NTK}.")
-    if not known and is_own and (arguments := _arguments_of_copy(module, owner.__call__)):
-        return arguments
-    if not known or owner.__name__ not in _READERS:
-        raise TypeError(
-            f"[Rotary.from_module] module must be one of {', '.join(_READERS)} from MLX or mlx-lm, "
-            f"or a copy of one, but got {type(module).__name__}."
-        )
-    if not is_own:
-        raise TypeError(
-            f"[Rotary.from_module] {owner.__name__}.__call__ has been patched, so its rotation is "
-            "not known; describe it with Rotary(...)."
-        )
-    return _READERS[owner.__name__](module)
+def _head_sizes(module: object) -> Iterator[int]:
+    """A module that takes only heads of its own size most likely holds that size, or the pairs."""
+    yield _WIDE
+    held = [
+        *getattr(module, "__dict__", {}).values(),
+        *(module.values() if isinstance(module, dict) else ()),
+    ]
+    yield from (2 * x.shape[-1] for x in held if isinstance(x, mx.array) and x.ndim)
+    yield from (size for size in held if type(size) is int and 0 < size < _WIDE)
+
+
+def _measured(turned: mx.array) -> Arguments:
+    """`turned[i]` is what becomes of feature i at position 1."""
+    rows: Any = turned.tolist()
+    partner = max(range(1, len(rows)), key=lambda j: abs(rows[0][j]))
+    pairs = [(i, i + partner) for i in range(0, len(rows) - 1, 2) if partner == 1]
+    pairs = pairs or [(i, i + partner) for i in range(min(partner, len(rows) - partner))]
+    angles = [math.atan2(rows[i][j], rows[i][i]) for i, j in pairs]
+    while partner == 1 and angles and angles[-1] == 0:
+        angles.pop()
+    freqs = [1 / angle if angle else math.inf for angle in angles]
+    return {"dims": 2 * len(freqs), "freqs": freqs, "traditional": partner == 1}
+
+
+def _learn(module: object, size: int) -> tuple[Arguments, Arguments | None]:
+    """The rotation, and the arguments of mx.fast.rope if it came from those."""
+    features = mx.eye(size)[None, :, None]
+    gain = _call(module, features, 0).out[0, 0, 0, 0].item()
+    turned, rope = _call(module, features, 1)
+    return (rope or _measured(turned[0, :, 0])) | {"mscale": gain}, rope
+
+
+def _confirm(module: object, size: int, make: Any, arguments: Arguments, rope: object) -> None:
+    if arguments["dims"] == _WIDE:
+        _refuse(module, "it rotates a head of any size whole, so that size is not known")
+    rotary = make(**arguments)
+    for tokens, offset in _CALLS:
+        x = mx.sin(mx.arange(2.0 * tokens * size)).reshape(1, 2, tokens, size)
+        out, again = _call(module, x, offset)
+        if rope and again and again != rope:
+            raise ValueError(f"[Rotary.from_module] {DYNAMIC_NTK}.")
+        ours = rotary(x[0].swapaxes(0, 1), offset + mx.arange(tokens)).swapaxes(0, 1)
+        # Far out, the module's float32 angles are too coarse for anything but lengths to agree.
+        a, b = (y if offset < 1000 else y.square().mean(-1) for y in (out[0], ours))
+        if not mx.allclose(a, b, atol=_TOLERANCE * abs(arguments["mscale"])):
+            _refuse(module, "what it computes is no Rotary")
+
+
+def rotary_of_module(make: Any, module: object) -> Any:
+    """`make` is the class Rotary."""
+    errors = []
+    with mx.stream(mx.cpu):
+        for size in dict.fromkeys(_head_sizes(module)):
+            try:
+                arguments, rope = _learn(module, size)
+            except (IndexError, TypeError, ValueError) as error:
+                errors.append(error)
+                continue
+            _confirm(module, size, make, arguments, rope)
+            return make(**arguments)
+    _refuse(module, f"calling it on heads and an offset failed ({errors[0]})")

@@ -1,4 +1,1 @@
-"""A paged KV cache for mlx-lm. Read blocks, sequences, step, store and cache, in that order.
-
-The first two are the bookkeeping, which knows nothing of MLX.
-"""
+"""A paged KV cache for mlx-lm. docs/architecture.md gives the order in which to read it."""

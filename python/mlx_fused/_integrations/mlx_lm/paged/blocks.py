@@ -51,8 +51,8 @@ class Allocator:
     def take(self) -> Block:
         self._collect()
         if not self._free:
-            self._free.append(len(self._holders))
-            self._holders.append(None)
+            self._holders.append(None)  # First, so that Ctrl-C cannot free a number that is none.
+            self._free.append(len(self._holders) - 1)
         block = Block(heapq.heappop(self._free))
         holder = self._holders[block.number] = _Holder(block, self._dropped.append)
         holder.number = block.number

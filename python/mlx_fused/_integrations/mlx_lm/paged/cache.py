@@ -1,9 +1,8 @@
 """The cache that mlx-lm sees. One class serves for one sequence or a batch, windowed or not."""
 
 import copy
-import sys
 from collections.abc import Iterable
-from types import FrameType
+from itertools import chain
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -11,9 +10,10 @@ from mlx.utils import tree_flatten
 
 from ...._extension import ext
 from . import dense
+from .indices import Append, layout_of, upload
+from .pools import Format
 from .sequences import Batch, Sequence
-from .step import Step, layout_of, upload
-from .store import Format, Store
+from .store import Store
 
 
 class _Unsaved:
@@ -32,18 +32,8 @@ _MIXED = (
 
 _READ_ONLY = "The keys and values of a paged cache cannot be assigned"
 
-
-def _tokens_to_trim() -> int | None:
-    """The count that trim_prompt_cache was given, if it is what asks whether it can trim.
-
-    Told no, it silently does nothing, and speculative decoding goes on with its rejected drafts.
-    """
-    from mlx_lm.models.cache import trim_prompt_cache
-
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not trim_prompt_cache.__code__:
-        frame = frame.f_back
-    return int(frame.f_locals["num_tokens"]) if frame else None
+# A step of a few tokens, up to this many, may be verifying drafts.
+_MOST_DRAFTS = 64
 
 
 class PagedKVCache:
@@ -53,8 +43,8 @@ class PagedKVCache:
         self._store = store
         self._layer = layer
         self._batch = batch or store.ledger.batch([Sequence()])
-        self._step: Step | None = None  # The one that made the batch, if a step did.
-        self._dependencies: list[mx.array] | None = None
+        self._append: Append | None = None  # The one that made the batch, if one did.
+        self._may_have_drafts = False
         self._lent: dict[int, tuple[mx.array, mx.array]] = {}  # Each beside a second handle.
 
     # What a model uses.
@@ -93,24 +83,35 @@ class PagedKVCache:
             )
         if self._lent:
             self._take_back()
-        with self._store.lock:
-            step = self._store.write(self._layer, self._batch, keys, values)
-            self._batch, self._step, self._dependencies = step.advance.batch, step, None
-            return self._gather(step)
+        store = self._store
+        if store.dtype is None or not keys.dtype == values.dtype == store.dtype:
+            store, keys, values = self._store_for(keys, values)
+        with store.lock:
+            append, gathers = store.write(self._layer, self._batch, keys, values)
+            self._store, self._batch, self._append = store, append.advance.batch, append
+            self._may_have_drafts = 1 < append.advance.tokens <= _MOST_DRAFTS
+        return gathers
+
+    def _store_for(self, keys: mx.array, values: mx.array) -> tuple[Store, mx.array, mx.array]:
+        """As in mlx-lm's caches, a sequence's first keys decide the dtype of all its later ones."""
+        store, dtype = self._store, self._store.dtype
+        if dtype is None or self.empty():
+            dtype = mx.result_type(keys, values)
+            store = store.stores.get(store.ledger.window, store.format, dtype)
+        return store, keys.astype(dtype), values.astype(dtype)
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         with self._store.lock:
-            if self._store.is_this_threads():
+            if self._store.order.is_this_threads():
                 self._batch.check()
             else:
                 self._store.check(self._batch)
-            return self._gather(self._step or self._store.view(self._batch))
-
-    def _gather(self, step: Step) -> tuple[mx.array, mx.array]:
-        store = self._store
-        native = store.indices(step).native
-        (k_pool, v_pool), (k_size, v_size) = store.pools[self._layer], store.sizes[self._layer]
-        return native.gather(k_pool, k_size), native.gather(v_pool, v_size)
+            native = self._store.indices(self._append or self._store.view(self._batch)).native
+            pools, sizes = (
+                self._store.pools.layers[self._layer],
+                self._store.pools.sizes[self._layer],
+            )
+            return native.gather(pools[0], sizes[0]), native.gather(pools[1], sizes[1])
 
     @property
     def keys(self) -> mx.array | None:
@@ -143,22 +144,27 @@ class PagedKVCache:
             raise ValueError(f"[accelerate] {_READ_ONLY}, but they were changed in place.")
 
     def _depend_on(self, value: object) -> None:
-        """Models assign mx.depends(cache.keys, ...), so that evaluating the state runs more."""
+        """A pipelined model assigns mx.depends(cache.keys, ...), to keep its send alive.
+
+        The pool takes that over, so whatever next reads or writes it runs the send too.
+        """
         more = ext.dependencies_of_gather(value) if isinstance(value, mx.array) else None
         if more is None:
             raise ValueError(f"[accelerate] {_READ_ONLY}.")
-        self._dependencies = [*(self._dependencies or ()), *more]
+        with self._store.lock:
+            k_pool, v_pool = self._store.pools.layers[self._layer]
+            k_pool = mx.depends(list(k_pool) if self._store.format else k_pool, more)
+            self._store.pools.layers[self._layer] = k_pool, v_pool
 
     # What generation uses.
 
     @property
     def state(self) -> tuple[Any, ...]:
         """Evaluating it does the writes, and gathers nothing."""
-        with self._store.lock:
-            # Another thread has the pools only once this one's writes are done.
-            has_writes = self._step and self._store.is_this_threads()
-            pools = self._store.pools.get(self._layer) if has_writes else None
-            return pools, self._dependencies, _UNSAVED
+        # An earlier step's writes have been started, and a later one's are not its own.
+        order = self._store.order
+        has_writes = any(order.has_just_written(one.outcome) for one in self._batch.sequences)
+        return self._store.pools.layers.get(self._layer) if has_writes else None, _UNSAVED
 
     @property
     def meta_state(self) -> NoReturn:
@@ -168,7 +174,7 @@ class PagedKVCache:
     @property
     def nbytes(self) -> int:
         """Of the blocks that it holds. Each holder of a shared block counts it."""
-        pools: Any = tree_flatten(self._store.pools.get(self._layer, ()))
+        pools: Any = tree_flatten(self._store.pools.layers.get(self._layer, ()))
         blocks = sum(len(one.row.blocks) for one in self._batch.sequences)
         return blocks * sum(x.nbytes // len(x) for _, x in pools)
 
@@ -179,10 +185,8 @@ class PagedKVCache:
         return not any(one.length for one in self._batch.sequences)
 
     def is_trimmable(self) -> bool:
-        if not any(one.start for one in self._batch.sequences):
-            return True
-        tokens = _tokens_to_trim()
-        return tokens is not None and self._store.ledger.can_trim(self._batch, tokens)
+        """mlx-lm does not say by how much. A window that has freed blocks has only drafts left."""
+        return self._may_have_drafts or not any(one.start for one in self._batch.sequences)
 
     def trim(self, n: int) -> int:
         batch = self._batch
@@ -193,7 +197,10 @@ class PagedKVCache:
                 f"whole window, but got {n}."
             )
         if n:
-            self._become([one.trimmed(n) for one in batch.sequences], batch.is_ragged)
+            if ("trimmed", n) not in batch.memo:  # The other layers are about to ask the same.
+                batch.memo["trimmed", n] = [one.trimmed(n) for one in batch.sequences]
+            self._become(batch.memo["trimmed", n], batch.is_ragged)
+        self._may_have_drafts = False
         return n
 
     def to_dense(self) -> Any:
@@ -205,7 +212,7 @@ class PagedKVCache:
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> "PagedKVCache":
         """A copy in quantized pools. mlx-lm asks in every step, if it is given kv_bits itself."""
-        wanted, store, batch = Format.at_least(bits, group_size), self._store, self._batch
+        wanted, store = Format.at_least(bits, group_size), self._store
         if store.format == wanted:
             return self
         if store.format:
@@ -213,27 +220,32 @@ class PagedKVCache:
                 f"[accelerate] The pools have kv_bits={store.format.bits} and kv_group_size="
                 f"{store.format.group_size}, but mlx-lm was given {bits} and {group_size}."
             )
-        if batch.is_ragged:
-            raise ValueError("[accelerate] Quantize paged caches before they join a batch.")
-        self._take_back()
-        for size in (size for sizes in store.sizes.values() for size in sizes):
-            wanted.check_head_size(size)
-        # All layers start from one batch, and so go on sharing their blocks.
-        start, held = batch.sequences[0].start, batch.sequences[0].held
-        empty = Batch((Sequence(start=start, length=start),) * len(batch.sequences), False, None)
-        twin = PagedKVCache(store.sibling(wanted), self._layer)
-        if held:
-            with store.lock:
-                store.check(batch)
-                sides = dense.last_tokens(store, self._layer, batch.sequences, held)
-            twin._batch = batch.memo.setdefault(f"before {wanted}", empty)
-            twin.update_and_fetch(*sides)
-        twin._dependencies = self._dependencies
+        wanted.check_head_sizes(*chain(*store.pools.sizes.values()))
+        return self._moved_to(store.stores.get(store.ledger.window, wanted, store.dtype))
+
+    def _moved_to(self, target: Store) -> "PagedKVCache":
+        """A copy in pools of another format or dtype."""
+        twin, batch = copy.copy(self), self._batch
+        twin._store = target
+        if self.empty():
+            return twin
+        with target.lock:
+            self._store.check(batch)
+            sides = dense.held_tokens(self._store, self._layer, batch.sequences)
+            keys, values = (x.astype(target.dtype or x.dtype) for x in sides)
+            # All layers start from one batch, and so go on sharing their blocks.
+            starts = tuple(Sequence(start=one.start, length=one.start) for one in batch.sequences)
+            empty = Batch(starts, True, tuple(one.held for one in batch.sequences))
+            empty = batch.memo.setdefault("without keys", empty)
+            filled = target.write(self._layer, empty, keys, values, is_move=True)[0].advance.batch
+            twin._batch = target.ledger.batch(filled.sequences, batch.is_ragged, batch.quotas)
         return twin
 
     def __deepcopy__(self, memo: object) -> "PagedKVCache":
         self._take_back()
-        return PagedKVCache(self._store, self._layer, self._batch)
+        twin = PagedKVCache(self._store, self._layer, self._batch)
+        twin._may_have_drafts = self._may_have_drafts
+        return twin
 
     def __copy__(self) -> "PagedKVCache":
         return self.__deepcopy__(None)
@@ -241,16 +253,16 @@ class PagedKVCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return copy.copy, (self.to_dense(),)
 
-    # What batching uses. None of it moves a key.
+    # What batching uses. None of it moves a key, unless sequences of two dtypes meet.
 
     @classmethod
     def merge(cls, caches: list["PagedKVCache"]) -> "PagedKVCache":
         merged = copy.copy(caches[0])
-        merged._become([one for cache in caches for one in merged._sequences_of(cache)], True)
+        merged._join(caches)
         return merged
 
     def extend(self, other: "PagedKVCache") -> None:
-        self._become((*self._batch.sequences, *self._sequences_of(other)), True)
+        self._join([self, other])
 
     def filter(self, batch_indices: Iterable[int] | mx.array) -> None:
         sequences = self._batch.sequences
@@ -288,15 +300,26 @@ class PagedKVCache:
         self, sequences: Iterable[Sequence], is_ragged: bool, quotas: tuple[int, ...] | None = None
     ) -> None:
         self._take_back()
-        self._batch, self._step = self._store.ledger.batch(sequences, is_ragged, quotas), None
+        self._batch = self._store.ledger.batch(sequences, is_ragged, quotas)
+        self._append, self._may_have_drafts = None, False
 
-    def _sequences_of(self, other: object) -> tuple[Sequence, ...]:
-        if not isinstance(other, PagedKVCache):
-            raise ValueError(f"[accelerate] {_MIXED}, but got a {type(other).__name__}.")
-        if other._store is not self._store or other._layer != self._layer:
-            raise ValueError(f"[accelerate] {_MIXED}.")
-        other._take_back()
-        return other._batch.sequences
+    def _place(self) -> object:
+        return self._store.stores, self._store.ledger.window, self._store.format, self._layer
+
+    def _join(self, caches: list["PagedKVCache"]) -> None:
+        for other in caches:
+            if not isinstance(other, PagedKVCache):
+                raise ValueError(f"[accelerate] {_MIXED}, but got a {type(other).__name__}.")
+            if other._place() != self._place():
+                raise ValueError(f"[accelerate] {_MIXED}.")
+            other._take_back()
+        if any(other._store is not self._store for other in caches):
+            # The narrowest dtype wins, so that one float32 request does not widen all the others.
+            in_use = [other._store for other in caches if not other.empty()] or [self._store]
+            store = min(in_use, key=lambda one: one.dtype.size if one.dtype else 0)
+            caches = [one if one._store is store else one._moved_to(store) for one in caches]
+            self._store = store
+        self._become([one for other in caches for one in other._batch.sequences], True)
 
     @property
     def _idx(self) -> NoReturn:

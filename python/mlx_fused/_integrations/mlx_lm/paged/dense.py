@@ -9,15 +9,16 @@ from .sequences import Batch, Sequence
 from .store import Store
 
 
-def last_tokens(store: Store, layer: int, sequences: tuple[Sequence, ...], count: int) -> Any:
-    """Unquantized K and V, [sequences, heads, count, size], for sequences of one length."""
-    table = mx.array([[block.number for block in one.row.blocks] for one in sequences])
-    held = sequences[0].held
+def held_tokens(store: Store, layer: int, sequences: tuple[Sequence, ...], skipped: int = 0) -> Any:
+    """Unquantized K and V, as [sequences, heads, tokens, size], and padded on the right."""
+    numbers = [[block.number for block in one.row.blocks] for one in sequences]
+    width, held = max(map(len, numbers)), max(one.held for one in sequences)
+    table = mx.array([own + [0] * (width - len(own)) for own in numbers])
 
     def rows(pool: mx.array) -> mx.array:
-        return mx.contiguous(pool[table].flatten(1, 2)[:, held - count : held].swapaxes(1, 2))
+        return mx.contiguous(pool[table].flatten(1, 2)[:, skipped:held].swapaxes(1, 2))
 
-    sides = tree_map(rows, store.pools[layer])
+    sides = tree_map(rows, store.pools.layers[layer])
     if store.format:
         sides = [store.format.dequantize(side) for side in sides]
     mx.eval(sides)  # Before the blocks can be given to another sequence.
@@ -32,7 +33,7 @@ def _unbatched(store: Store, layer: int, sequences: tuple[Sequence, ...]) -> Any
     cache = RotatingKVCache(window) if window else KVCache()
     if length:
         count = min(length, window or length)
-        cache.keys, cache.values = last_tokens(store, layer, sequences, count)
+        cache.keys, cache.values = held_tokens(store, layer, sequences, sequences[0].held - count)
         cache.offset = length
         if window:
             cache._idx = count

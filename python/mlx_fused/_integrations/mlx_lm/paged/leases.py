@@ -8,33 +8,43 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ...._extension import ext
-from .sequences import Advance
-from .step import Step
+from .indices import Append, Indices, pack
+from .sequences import Advance, Ledger
 
 
 class _Lease(NamedTuple):
-    packed: mx.array  # Every node and kernel of the step refers to it.
+    for_writes: mx.array
+    for_reads: mx.array
     advance: Advance  # Holds the blocks.
-    step: Callable[[], Step | None]
     thread: threading.Thread
 
 
 class Leases:
     def __init__(self) -> None:
         self._leases: list[_Lease] = []
+        # Only the last indices are kept, so that the leases of idle caches end.
+        self._last: tuple[Callable[[], Append | None], Indices] | None = None
 
-    def add(self, step: Step, packed: mx.array) -> None:
-        lease = _Lease(packed, step.advance, weakref.ref(step), threading.current_thread())
-        self._leases.append(lease)
+    def indices(self, append: Append, ledger: Ledger) -> Indices:
+        last = self._last
+        if not last or last[0]() is not append or last[1].epoch != ledger.allocator.epoch:
+            indices = pack(append.advance, append.layout, ledger)
+            thread = threading.current_thread()
+            self._leases.append(
+                _Lease(indices.for_writes, indices.for_reads, append.advance, thread)
+            )
+            last = self._last = weakref.ref(append), indices
+        return last[1]
 
     def end_finished(self) -> None:
-        self._leases = [lease for lease in self._leases if not ext.is_unused(lease.packed)]
+        self._last = None
+        self._leases = [one for one in self._leases if not all(map(ext.is_unused, one[:2]))]
 
-    def busy_thread(self) -> threading.Thread | None:
-        """Another thread that has work on the pools in a graph, or in a queue."""
-        for lease in self._leases:
-            if step := lease.step():
-                step.indices = None  # They refer to the array too, and can be packed again.
+    def writing_thread(self) -> threading.Thread | None:
+        """Another thread that has writes in a graph or in a queue. A reader is in nobody's way."""
         self.end_finished()
-        others = {lease.thread for lease in self._leases} - {threading.current_thread()}
-        return next((thread for thread in others if thread.is_alive()), None)
+        for for_writes, _, advance, thread in self._leases:
+            is_other = thread is not threading.current_thread() and thread.is_alive()
+            if is_other and not advance.outcome.error and not ext.is_unused(for_writes):
+                return thread
+        return None

@@ -1,15 +1,14 @@
 """Makes a model's make_cache give paged caches."""
 
 import itertools
-import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from ...._patches import is_from_mlx, is_method_of, stock_of
 from .cache import PagedKVCache
-from .store import Format, Store
+from .pools import Format
+from .store import Admit, Stores
 
 # The attribute of a model that has its Pager.
 PAGER = "_mlx_fused_pager"
@@ -49,28 +48,22 @@ def why_not_paged(cache: Any) -> str | None:
 
 
 class Pager:
-    """Knows a model's pools. The caches own them, so they go when the last cache does."""
+    """Puts paged caches, which share their pools, in the place of a model's own."""
 
-    def __init__(self, format: Format | None, is_lazy: bool = False) -> None:
+    def __init__(
+        self, format: Format | None, admit: Admit = lambda *_: None, is_lazy: bool = False
+    ) -> None:
         self.format = format
-        self.stores: weakref.WeakValueDictionary[object, Store] = weakref.WeakValueDictionary()
-        # Raises if the kernels cannot be trusted with pools of a format.
-        self.require_format: Callable[[Format], None] = lambda format: None
-        self._checked = {format}
-        self._is_lazy = is_lazy
+        self.stores = Stores(admit, is_lazy)
+        self.has_paged = False
 
     def __deepcopy__(self, memo: object) -> "Pager":
         """A copy of a model has pools of its own."""
-        twin = Pager(self.format)
-        twin.require_format = self.require_format
-        return twin
+        return Pager(self.format, self.stores.admit)
 
-    def store(self, window: int | None, format: Format | None) -> Store:
-        if format and format not in self._checked:
-            self.require_format(format)
-            self._checked.add(format)
-        new = Store(window, format, partial(self.store, window), self._is_lazy)
-        return self.stores.setdefault((window, format), new)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds a stock model."""
+        return type(None), ()
 
     def page(self, caches: Any) -> Any:
         return self._paged(caches, itertools.count(), {})
@@ -86,24 +79,18 @@ class Pager:
         layer = next(layers)
         if why_not_paged(cache):
             return cache
-        store = self.store(getattr(cache, "max_size", None), self.format)
+        self.has_paged = True
+        store = self.stores.get(getattr(cache, "max_size", None), self.format, None)
         return done.setdefault(id(cache), PagedKVCache(store, layer))
 
 
 def pagers_in(named: Mapping[str, Any]) -> dict[str, Pager]:
-    return {path: vars(one)[PAGER] for path, one in named.items() if PAGER in vars(one)}
+    return {path: vars(one)[PAGER] for path, one in named.items() if vars(one).get(PAGER)}
 
 
 def _default_caches(model: Any) -> list[Any]:
-    from mlx_lm.models.cache import KVCache, make_prompt_cache
+    from mlx_lm.models.cache import KVCache
 
-    # It drops max_kv_size for a model that has make_cache, which this one has only through us.
-    caller = sys._getframe(2)
-    if caller.f_code is make_prompt_cache.__code__ and caller.f_locals["max_kv_size"] is not None:
-        raise ValueError(
-            f"[accelerate] max_kv_size must be None with paged=True, "
-            f"but got {caller.f_locals['max_kv_size']}."
-        )
     return [KVCache() for _ in model.layers]
 
 

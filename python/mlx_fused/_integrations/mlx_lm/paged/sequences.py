@@ -16,6 +16,10 @@ def _blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def _numbers_of(blocks: Iterable[Block]) -> bytes:
+    return array("i", [block.number for block in blocks]).tobytes()
+
+
 class Row:
     """A row of the block table. It outlasts the steps that add no block, and so do its bytes."""
 
@@ -23,11 +27,18 @@ class Row:
 
     def __init__(self, blocks: tuple[Block, ...]) -> None:
         self.blocks = blocks
-        self._epoch = -1
+        self._bytes, self._epoch = b"", -1
+
+    def spliced(self, begin: int, end: int, more: Iterable[Block] = ()) -> "Row":
+        """Some of its blocks, and then others. Only the new ones cost time in Python."""
+        row = Row(self.blocks[begin:end] + (more := tuple(more)))
+        row._bytes = self._bytes[4 * begin : 4 * end] + _numbers_of(more)
+        row._epoch = self._epoch
+        return row
 
     def as_bytes(self, epoch: int) -> bytes:
         if self._epoch != epoch:
-            self._bytes: bytes = array("i", [block.number for block in self.blocks]).tobytes()
+            self._bytes = _numbers_of(self.blocks)
             self._epoch = epoch
         return self._bytes
 
@@ -57,14 +68,14 @@ class Sequence(NamedTuple):
         passed = (self.held - window) // BLOCK_SIZE if window else 0
         if passed <= 0:
             return self
-        row = Row(self.row.blocks[passed:])
+        row = self.row.spliced(passed, len(self.row.blocks))
         return Sequence(row, self.start + passed * BLOCK_SIZE, self.length, self.outcome)
 
     def trimmed(self, tokens: int) -> "Sequence":
         length = self.length - tokens
         if length <= 0:
             return Sequence()
-        row = Row(self.row.blocks[: _blocks_for(length - self.start)])
+        row = self.row.spliced(0, _blocks_for(length - self.start))
         return Sequence(row, self.start, length, self.outcome)
 
 
@@ -82,7 +93,7 @@ class Batch:
         self.sequences = sequences
         self.is_ragged = is_ragged
         self.quotas = quotas
-        self.memo: dict[str, Any] = {}  # For what the layers derive from it.
+        self.memo: dict[object, Any] = {}  # For what the layers derive from it.
 
     def check(self) -> None:
         for sequence in self.sequences:
@@ -172,7 +183,7 @@ class Ledger:
             if fill and not keeps_last:
                 advance.copies.append((row.blocks[-1], fresh[0]))
             advance.taken.extend(fresh)
-            row = Row((*row.blocks[:kept], *fresh))
+            row = row.spliced(0, kept, fresh)
         return Sequence(row, start, length + count, advance.outcome)
 
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ...._extension import ext
 from ...._ops import paged_attention
 from ..paged.blocks import BLOCK_SIZE
-from .use import Comparison, Race, Storage, Use, storages
+from .use import DTYPES, Comparison, Race, Storage, Use, dense_storages
 
 # Keys that are too few to be split, and enough for more spans than one SIMD group merges.
 _UNSPLIT, _MANY_SPANS = 77, 8400
@@ -33,22 +33,22 @@ class Attention(Use):
     window: int | None  # That of its pools.
 
     @classmethod
-    def read(
-        cls,
-        pools: Storage | None,
-        q: mx.array,
-        kv_heads: int,
-        v_size: int,
-        sinks: mx.array | None,
-        window: int | None,
-    ) -> list[Use]:
-        sizes = q.shape[3], v_size
-        shared = q.shape[1] // kv_heads, kv_heads, sizes, None if sinks is None else sinks.dtype
-        return [
-            cls(q.dtype, storage, *shared, window if storage.paged else None)
-            for storage in storages(pools, *sizes)
-            if storage.paged or not storage.format or sinks is None  # mlx-lm refuses the rest.
-        ]
+    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+        heads, kv_heads, size, v_size, sinks, window = numbers
+        return cls(
+            dtype,
+            storage,
+            heads // kv_heads,
+            kv_heads,
+            (size, v_size),
+            DTYPES[sinks],
+            window or None,
+        )
+
+    def on_each_cache(self) -> list[Use]:
+        # mlx-lm refuses sinks on a quantized cache.
+        dense = [one for one in dense_storages(*self.sizes) if not (one.format and self.sinks)]
+        return [self, *(replace(self, storage=storage, window=None) for storage in dense)]
 
     def comparisons(self) -> Iterator[Comparison]:
         # The kernel's shape follows from the queries times the group, rounded up to a power of two

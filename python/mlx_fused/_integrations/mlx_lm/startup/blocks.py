@@ -22,10 +22,9 @@ class PoolUse(Use):
     sizes: tuple[int, int]  # Of a head of K, and of V.
 
     @classmethod
-    def read(
-        cls, pools: Storage, dtype: mx.Dtype, kv_heads: int, sizes: tuple[int, int]
-    ) -> list[Use]:
-        return [cls(dtype, pools, kv_heads, sizes)]
+    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+        kv_heads, k_size, v_size = numbers
+        return cls(dtype, storage, kv_heads, (k_size, v_size))
 
     def pools(self) -> list[Any]:
         shape = _BLOCKS, BLOCK_SIZE, self.kv_heads

@@ -1,7 +1,7 @@
-"""The uses of the RoPE kernel: a norm, a rotation, a write to pools, and all three fused."""
+"""The uses of the RoPE kernel: a write to pools, and the same fused with norms and rotations."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,10 +10,9 @@ import mlx.core as mx
 
 from ...._backends import Variant
 from ...._extension import ext
-from ...._ops import rope
 from ...._ops.rotary import Rotary, native_rotation
 from .blocks import PoolUse
-from .use import Comparison, Race, Storage, Use, error_of, storages
+from .use import DTYPES, Comparison, Race, Storage, Use, dense_storages, error_of
 
 # The plan gives a thread more heads as the tokens of a call grow, and each count is a variant.
 _PLANS = [Variant(heads_per_thread=heads) for heads in (1, 2, 4)]
@@ -36,7 +35,7 @@ def _calls() -> Iterator[tuple[Call, Variant]]:
 
 
 class Rotation(NamedTuple):
-    """All of a rotation but its frequencies, which are only data to the kernel."""
+    """All of a rotation but its frequencies and the size of its gain, which are only data."""
 
     dims: int
     traditional: bool
@@ -93,46 +92,6 @@ def _compare_caches(use: Use, written: list[Any], new: list[mx.array], plan: Var
     return Comparison([rows(cache) for cache in written], expected, plan, rounding)
 
 
-@dataclass(frozen=True)
-class Norm(Use):
-    """It runs alone in a call that is not fused, such as one that makes its cache grow."""
-
-    kernel = "rope"
-    count: int
-    size: int
-
-    @classmethod
-    def read(cls, pools: Storage | None, x: mx.array) -> list[Use]:
-        return [cls(x.dtype, Storage(), x.shape[1], x.shape[3])]
-
-    def comparisons(self) -> Iterator[Comparison]:
-        x = self.heads(0, 2, self.count, 3, self.size)
-        weight = 1 + self.normal(1, self.size) / 4
-        for plan in _PLANS:
-            yield Comparison([ext.normalize_heads(x, weight, _EPS)], [_normed(x, weight)], plan)
-
-
-@dataclass(frozen=True)
-class Rotate(Use):
-    """It runs alone in the same calls as a Norm."""
-
-    kernel = "rope"
-    count: int
-    size: int
-    rotation: Rotation
-
-    @classmethod
-    def read(cls, pools: Storage | None, x: mx.array, dims: int, traditional: bool) -> list[Use]:
-        return [cls(x.dtype, Storage(), x.shape[1], x.shape[3], Rotation(dims, traditional))]
-
-    def comparisons(self) -> Iterator[Comparison]:
-        dims, traditional, _ = self.rotation
-        for (batch, tokens, offset), plan in _calls():
-            x = self.heads(0, batch, self.count, tokens, self.size)
-            ours = rope(x, dims, traditional=traditional, base=_BASE, scale=1.0, offset=offset)
-            yield Comparison([ours], [self.rotation.written_out(_normed(x, None), offset)], plan)
-
-
 class SlotWrite(PoolUse):
     """The write of a paged layer that is not fused."""
 
@@ -156,20 +115,14 @@ class FusedWrite(Use):
     norms: tuple[mx.Dtype | None, ...]  # Of the weights for Q and for K.
 
     @classmethod
-    def read(
-        cls,
-        pools: Storage | None,
-        q: mx.array,
-        v: mx.array,
-        rotation: tuple[int, bool, float],
-        *norms: mx.array | None,
-    ) -> list[Use]:
-        counts, sizes = (q.shape[1], v.shape[1]), (q.shape[3], v.shape[3])
-        dtypes = tuple(None if weight is None else weight.dtype for weight in norms)
-        return [
-            cls(q.dtype, storage, counts, sizes, Rotation(*rotation), dtypes)
-            for storage in storages(pools, *sizes)
-        ]
+    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+        q_heads, heads, size, v_size, dims, traditional, has_gain, *norms = numbers
+        rotation = Rotation(dims, bool(traditional), 1.25 if has_gain else 1.0)
+        weights = tuple(DTYPES[code] for code in norms)
+        return cls(dtype, storage, (q_heads, heads), (size, v_size), rotation, weights)
+
+    def on_each_cache(self) -> list[Use]:
+        return [self, *(replace(self, storage=one) for one in dense_storages(*self.sizes))]
 
     def _inputs(self, call: Call) -> list[mx.array]:
         (q_heads, heads), (size, v_size) = self.counts, self.sizes
@@ -209,7 +162,7 @@ class FusedWrite(Use):
             if self.storage.paged:
                 return q, *ext.write_slots(k, v, own[0], own[1], slots)
             for side, new in zip(own, map(self.storage.store, (k, v)), strict=True):
-                parts = zip(side, new, strict=True) if self.storage.format else [(side, new)]
+                parts = zip(side, new, strict=True) if type(side) is tuple else [(side, new)]
                 for part, rows in parts:
                     part[..., _FIRST_ROW : _FIRST_ROW + 1, :] = rows
             return q, *own

@@ -1,14 +1,17 @@
 """What the check and the tuning need to know about a kernel, and the data that they run it on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 
 from ...._backends import Variant
-from ..paged.store import Format
+from ..paged.pools import Format
+
+# By the numbers that the extension gives them. The first stands for an array that is absent.
+DTYPES: tuple[Any, ...] = None, mx.float32, mx.float16, mx.bfloat16
 
 
 class Storage(NamedTuple):
@@ -18,26 +21,23 @@ class Storage(NamedTuple):
     format: Format | None = None
 
     def __str__(self) -> str:
-        """The extension knows a cache by this name too."""
         return "paged" if self.paged else f"{self.format.bits}-bit" if self.format else "dense"
 
     def store(self, rows: mx.array) -> Any:
-        if not self.format:
+        if not self.format or not rows.size:
             return rows
         return tuple(mx.quantize(rows, self.format.group_size, self.format.bits))
 
     def load(self, stored: Any) -> mx.array:
         """What it stands for, in float32 and without rounding."""
-        if not self.format:
+        if not self.format or isinstance(stored, mx.array):
             return mx.array(stored).astype(mx.float32)
         words, *rest = stored
         return self.format.dequantize([words, *(x.astype(mx.float32) for x in rest)])
 
 
-def storages(pools: Storage | None, *head_sizes: int) -> Iterator[Storage]:
-    """Those that a layer may be given. Even a paged one takes mlx-lm's caches, quantized or not."""
-    if pools:
-        yield pools
+def dense_storages(*head_sizes: int) -> Iterator[Storage]:
+    """Even a paged layer may be given one of mlx-lm's caches, quantized or not."""
     yield Storage()
     if group := next((n for n in (64, 32) if not any(size % n for size in head_sizes)), None):
         yield from (Storage(False, Format(bits, group)) for bits in (8, 4))
@@ -69,6 +69,15 @@ class Use(ABC):
     dtype: mx.Dtype
     storage: Storage
 
+    @classmethod
+    @abstractmethod
+    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> "Use":
+        """`numbers` are the rest of what its rule tells the gate."""
+
+    def on_each_cache(self) -> list["Use"]:
+        """Itself, and what it becomes on each other cache that its layer may be given."""
+        return [self]
+
     @abstractmethod
     def comparisons(self) -> Iterator[Comparison]:
         """Calls that together launch every variant of the kernel that such a layer can reach."""
@@ -76,11 +85,6 @@ class Use(ABC):
     def race(self) -> Race | None:
         """None if nothing can run in its place."""
         return None
-
-    def is_spared_by(self, faults: Collection[str]) -> bool:
-        """Whether it still runs once these kernels are left out. Pools need all but attention."""
-        stops_paging = any(kernel != "attention" for kernel in faults)
-        return self.kernel not in faults and not (self.storage.paged and stops_paging)
 
     def normal(self, seed: int, *shape: int) -> mx.array:
         """It leaves the global random state alone."""

@@ -327,6 +327,9 @@ class CacheCall:
             k_norm=weight,
             norm_eps=NORM_EPS,
         )[1]
+        # A dense cache is a value, so one that is still held is copied and stays as it was.
+        if not self.slots:
+            check_buffers({}, pools, outputs)
         pools[0].expect("the K cache", outputs[1], slots, bits_of(rows), dtype)
         pools[1].expect("the V cache", outputs[2], slots, _by_token(v.expected), dtype)
-        check_buffers({"q": q, "k": k, "v": v}, pools, outputs)
+        check_buffers({"q": q, "k": k, "v": v}, pools if self.slots else [], outputs)

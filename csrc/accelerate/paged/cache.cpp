@@ -4,10 +4,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "csrc/accelerate/binding.h"
-#include "csrc/accelerate/fusion.h"
-#include "csrc/accelerate/step.h"
+#include "csrc/accelerate/paged/cache.h"
 #include "csrc/core/binding.h"
 #include "csrc/mlx_compat/graph.h"
+#include "csrc/ops/rope/ops.h"
 #include "csrc/paged/arguments.h"
 
 namespace mlx_fused {
@@ -15,9 +15,11 @@ namespace {
 
 using Optional = std::optional<mx::array>;
 
-// Python's handle on a Step. A graph can outlive the interpreter, so it never owns the handle.
-struct StepHandle {
-  std::shared_ptr<const Step> step;
+// Python's handle on the index arrays of a step. A graph can outlive the interpreter, so it never
+// owns the handle.
+struct Indices {
+  mx::array slots;
+  std::shared_ptr<const PagedKeys> keys;
 };
 
 // `bytes` are those of int32 values.
@@ -28,7 +30,7 @@ mx::array upload(const nb::bytes& bytes) {
   return backend_for(stream.device).upload(numbers, stream);
 }
 
-StepHandle make_step(
+Indices make_indices(
     mx::array slots,
     mx::array table,
     mx::array lengths,
@@ -44,44 +46,49 @@ StepHandle make_step(
     strides[0] = stride;
     return stride == 1 ? x : mx::slice(x, mx::Shape(x.ndim(), 0), x.shape(), strides);
   };
-  auto step = std::make_shared<Step>(
-      blocks::Columns(prompts(table), prompts(lengths), prompts(shifts), columns), slots,
-      Step::Sequences{table, lengths, cu_seqlens, window ? Optional(shifts) : Optional()}, padding);
-  step->window = window;
-  step->first_slot = first_slot;
-  return {std::move(step)};
+  auto keys = std::make_shared<PagedKeys>(
+      blocks::Columns(prompts(table), prompts(lengths), prompts(shifts), columns),
+      PagedKeys::Sequences{table, lengths, cu_seqlens, window ? Optional(shifts) : Optional()});
+  keys->tokens = slots.shape(1);
+  keys->padding = padding;
+  keys->window = window;
+  keys->first_slot = first_slot;
+  return {std::move(slots), std::move(keys)};
 }
 
-// Writes a step's tokens, with the layer's norms and rotations if it is being watched.
-// Returns the K and the V pool.
-Tuple<nb::any, nb::any> write_pools(
-    const StepHandle& handle,
+// Returns the K and the V pool, and a lazy gather of each.
+Tuple<nb::any, nb::any> append(
+    const Indices& indices,
     Any k_pool,
     Any v_pool,
     const mx::array& keys,
     const mx::array& values) {
   const PoolArguments read("accelerate");
-  const Pool k = read.pool("k_pool", k_pool);
-  const Pool v = read.pool("v_pool", v_pool);
-  const mx::array& slots = handle.step->slots;
-  Watch* watch = Watch::current && Watch::current->fuses ? Watch::current : nullptr;
-  if (std::optional<Fusion> fusion = watch ? Fusion::find(*watch, keys, values) : std::nullopt) {
-    const bool swapped = fusion->is_swapped();
-    Arrays outputs = fusion->write(swapped ? v : k, swapped ? k : v, {.slots = &slots});
-    if (!outputs.empty()) {
-      Results out(std::move(outputs));
-      const nb::object first = out.pool((swapped ? v : k).is_quantized());
-      const nb::object second = out.pool((swapped ? k : v).is_quantized());
-      return out.tuple({swapped ? second : first, swapped ? first : second});
-    }
+  const Pool k = read.pool("k_pool", k_pool), v = read.pool("v_pool", v_pool);
+  const mx::Stream stream = mx::to_stream({});
+  Arrays after = rope::write_slots({keys, values, k, v, false}, indices.slots, stream);
+  auto next = after.begin();
+  const auto write = [&](const mx::array& rows, const Pool& pool) {
+    Arrays before =
+        pool.scales ? Arrays{*pool.rows, *pool.scales, *pool.biases} : Arrays{*pool.rows};
+    const auto first = std::exchange(next, next + before.size());
+    return Write{rows, std::move(before), Arrays(first, next), 0, indices.slots};
+  };
+  PagedWrite note = {write(keys, k), write(values, v)};
+  const nb::tuple gathers = nb::make_tuple(
+      blocks::gather(pool_of(note.keys.after), keys.shape(3), indices.keys, stream),
+      blocks::gather(pool_of(note.values.after), values.shape(3), indices.keys, stream));
+  if (Step* step = Step::current()) {
+    step->add_note(std::move(note));
   }
-  Results out(rope::write_slots({keys, values, k, v, false}, slots, mx::to_stream({})));
-  return out.tuple({out.pool(k.is_quantized()), out.pool(v.is_quantized())});
+  Results out(std::move(after));
+  return nb::make_tuple(
+      out.tuple({out.pool(k.is_quantized()), out.pool(v.is_quantized())}), gathers);
 }
 
-mx::array gather_step(const StepHandle& handle, Any pool, int size) {
+mx::array gather(const Indices& indices, Any pool, int size) {
   return blocks::gather(
-      PoolArguments("accelerate").pool("pool", pool), size, handle.step, mx::to_stream({}));
+      PoolArguments("accelerate").pool("pool", pool), size, indices.keys, mx::to_stream({}));
 }
 
 // If `x` is mx.depends of a gather, what it depends on. A pool stands in for each gather there.
@@ -98,14 +105,13 @@ std::optional<Arrays> dependencies_of_gather(const mx::array& x) {
 }
 
 // Each of `layers` is a pair of pools. The arrays of one write are evaluated together.
-bool has_pending_writes(nb::handle layers) {
+int count_pending_writes(nb::handle layers) {
   const PoolArguments read("accelerate");
+  int count = 0;
   for (nb::handle pools : layers) {
-    if (is_pending(*read.pool("k_pool", pools[0]).rows)) {
-      return true;
-    }
+    count += is_pending(*read.pool("k_pool", pools[0]).rows);
   }
-  return false;
+  return count;
 }
 
 // Whether a write has been queued, by an evaluation that has not yet ended.
@@ -130,16 +136,17 @@ bool is_same_array(const mx::array& a, const mx::array& b) { return a.id() == b.
 }  // namespace
 
 void define_paged_cache(nb::module_& module) {
-  nb::class_<StepHandle>(module, "Step").def("write", write_pools).def("gather", gather_step);
+  nb::class_<Indices>(module, "Indices").def("append", append).def("gather", gather);
   module.def(
-      "make_step", make_step, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+      "make_indices", make_indices, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
       nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
-  module.def("has_pending_writes", has_pending_writes);
+  module.def("count_pending_writes", count_pending_writes);
   module.def("has_running_writes", has_running_writes);
   module.def("before_growth", before_growth);
   module.def("is_same_array", is_same_array);
+  module.def("is_pending", is_pending);
   module.def("is_unused", is_unused);
 }
 
