@@ -1,4 +1,4 @@
-"""Shows that the Metal checks bite: plants one fault at a time in a copy, and runs the tests.
+"""Shows that the tests bite: plants one fault at a time in a copy, and runs the tests.
 
 It takes over half an hour on two cores. Give parts of the names of some faults to run only those.
 """
@@ -19,11 +19,13 @@ MOE, ADDRESS = "kernels/moe/gpu.h", "kernels/paged/address.h"
 LAUNCHER, PIPELINES = "csrc/backend/metal.cpp", "csrc/backend/metal_shaders.cpp"
 PLAN, PRIMITIVE = "csrc/ops/rope/plan.cpp", "csrc/ops/rope/primitive.cpp"
 
-STEP, ATTEND, MERGE, TASKS = (
-    f"kernels/attention/{name}.h" for name in ("step", "gpu", "gpu_merge", "tasks")
+KEY_TILE, ATTEND, MERGE, TASKS = (
+    f"kernels/attention/{name}.h" for name in ("key_tile", "gpu", "gpu_merge", "tasks")
 )
-TILE, ROWS = "kernels/common/gpu/tile.h", "kernels/paged/gpu_read.h"
+FRAGMENT, ROWS = "kernels/common/gpu/fragment.h", "kernels/paged/gpu_read.h"
 ATTENTION_PLAN = "csrc/ops/attention/passes.cpp"
+RULES, PAGED = "csrc/accelerate/", "python/mlx_fused/_integrations/mlx_lm/paged/"
+ROTATION, ATTENTION = f"{RULES}rules/rotation.h", f"{RULES}rules/attention.cpp"
 
 BARRIER = "  synchronize_threadgroup();\n"
 SIMD_SUM = "squares = sum_over_simdgroup(squares);"
@@ -69,22 +71,26 @@ FAULTS = {
     "shader: wrong sign": (LANE, "cos, -sin)", "cos, sin)"),
     "shader: read past a table": (LANE, "dims / 2 - 1)", "dims / 2 + 7)"),
     "attention: CUDA's lanes": (
-        TILE,
+        FRAGMENT,
         "lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2",
         "lane / 4, lane % 4",
     ),
-    "attention: wrong bit for a row": (TILE, "kRowBit1 = 4", "kRowBit1 = 8"),
-    "attention: swapped operands": (TILE, "(upper, a, b, upper)", "(upper, b, a, upper)"),
-    "attention: no barrier after the votes": (STEP, BARRIER, ""),
+    "attention: wrong bit for a row": (FRAGMENT, "kRowBit1 = 4", "kRowBit1 = 8"),
+    "attention: swapped operands": (FRAGMENT, "(upper, a, b, upper)", "(upper, b, a, upper)"),
+    "attention: no barrier after the votes": (KEY_TILE, BARRIER, ""),
     "attention: no barrier before the values": (ATTEND, f"    }}\n  {BARRIER}", "    }\n"),
     "attention: no barrier between merges": (MERGE, f"  {BARRIER}  }}\n", "  }\n"),
-    "attention: one set of notes": (ATTEND, "step % 2 *", "step % 1 *"),
+    "attention: one set of row offsets": (ATTEND, "tile % 2 *", "tile % 1 *"),
     "attention: only some lanes vote": (
-        STEP,
+        KEY_TILE,
         "passed = any_in_simdgroup(passed)",
         "passed = passed || any_in_simdgroup(passed)",
     ),
-    "attention: sums are not faded": (STEP, "state.sums[f][i / 2].at[i % 2] *= fade", "(void)f"),
+    "attention: sums are not rescaled": (
+        KEY_TILE,
+        "state.sums[f][i / 2].at[i % 2] *= rescale",
+        "(void)f",
+    ),
     "attention: unseen rows are read": (
         TASKS,
         "key < task.keys.end ? key",
@@ -100,7 +106,7 @@ FAULTS = {
         "spans_of(a, sequence).count}",
         "spans_of(a, sequence).count + 1}",
     ),
-    "attention: scale of the wrong row": (ROWS, "spot.row / 4 * 4 + k / 2", "k / 2"),
+    "attention: scale of the wrong row": (ROWS, "coord.row / 4 * 4 + k / 2", "k / 2"),
     "attention: too little scratch": (ATTENTION_PLAN, "queries) + queries)", "queries) - 1)"),
     "copy_blocks: block past the pool": (
         "kernels/blocks/args.h",
@@ -170,18 +176,75 @@ FAULTS = {
         "part.in_token = in.strides(1)",
     ),
     "plan: split path lacks a buffer": (PRIMITIVE, "bit(kQ) | bit(kQNorm)", "bit(kQ)"),
+    "rule: offsets are not compared": (ROTATION, "== other.call.first_position", ">= 0"),
+    "rule: angles are not compared": (ROTATION, "== other.rotary.angles.id()", "!= 0"),
+    "rule: epsilons are not compared": (ROTATION, "->eps == before->eps", "->eps > 0"),
+    "rule: weights after RoPE are lost": (ROTATION, "return !after.weight &&", "return"),
+    "rule: gain on the wrong features": (
+        "csrc/mlx_compat/graph.cpp",
+        "count == x.shape(3)",
+        "true",
+    ),
+    "rule: a write with gaps": (
+        "csrc/mlx_compat/graph.cpp",
+        "strides[i] != 1 && size > 1",
+        "false",
+    ),
+    "rule: a node waits for itself": (f"{RULES}graph.h", "return !open.empty()", "return false"),
+    "rule: a held node is emptied": (
+        "csrc/mlx_compat/buffers.h",
+        "use_count() == 1",
+        "use_count() <= 2",
+    ),
+    "rule: any mask is causal": (
+        f"{RULES}rules/masks.h",
+        "same_graph(mask, *as_array(made))",
+        "made.is_valid()",
+    ),
+    "rule: window_size is ignored": (ATTENTION, "size != -1)", "size < -1)"),
+    "rule: padding is ignored": (ATTENTION, "mask->padding ? &*", "false ? &*"),
+    "bookkeeping: a shared block is not copied": (
+        f"{PAGED}sequences.py",
+        " and row.blocks[-1].filled == fill",
+        "",
+    ),
+    "bookkeeping: leases end at once": (
+        f"{PAGED}leases.py",
+        "if not all(map(ext.is_unused, one[:2]))",
+        "if False",
+    ),
+    "bookkeeping: a step is not undone": (f"{PAGED}step.py", "cache.__dict__ = state", "pass"),
+    "bookkeeping: padding is written": (f"{PAGED}indices.py", "[-1] * (tokens", "[0] * (tokens"),
+    "bookkeeping: padded prompts run together": (
+        f"{PAGED}batches.py",
+        "batch.quotas is not None or",
+        "",
+    ),
+    "bookkeeping: a trim breaks a window": (
+        f"{PAGED}sequences.py",
+        "one.held - (self.window or 0)",
+        "one.held",
+    ),
 }
 
 # Quick tests first, since the first failure ends a run.
-TESTS = [
+METAL_TESTS = [
     ["tests/ops/test_cases.py", "-k", "emulator"],
     ["tests/emulator/test_metal.py"],
     ["tests/ops/test_attention.py", "-k", "emulator"],
     ["tests/ops/test_large.py", "-k", "emulator"],
 ]
+RULE_TESTS = [
+    [f"tests/integrations/test_{name}.py", "-k", "not emulator"] for name in ("rules", "takeover")
+]
+PAGED_TESTS = [["tests/integrations/paged", "-k", "not emulator"]]
 
 
-def first_failure(tree):
+def tests_for(name):
+    return {"rule": RULE_TESTS, "bookkeeping": PAGED_TESTS}.get(name.split(":")[0], METAL_TESTS)
+
+
+def first_failure(tree, tests):
     """Builds the copy, and returns the first test that fails there, or None."""
     run("cmake", "--build", tree / "build")
     run("cmake", "--install", tree / "build", "--prefix", tree / "python")
@@ -190,11 +253,14 @@ def first_failure(tree):
         "XDG_CACHE_HOME": str(tree / "cache"),
         "MLX_FUSED_REQUIRE_TOOLS": "1",
     }
-    for selection in TESTS:
+    for selection in tests:
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", *selection]
-        done = subprocess.run(
-            command, cwd=tree, env=env, capture_output=True, text=True, check=False
-        )
+        try:
+            done = subprocess.run(
+                command, cwd=tree, env=env, capture_output=True, text=True, check=False, timeout=900
+            )
+        except subprocess.TimeoutExpired:
+            return f"{selection[0]} hangs"
         if done.returncode:
             found = re.search(r"^(FAILED|ERROR) \S+::(.*)", done.stdout, re.MULTILINE)
             return found[2] if found else f"{selection[0]} ended with {done.returncode}"
@@ -213,7 +279,8 @@ def main(patterns):
             f"-DPython_EXECUTABLE={sys.executable}",
         ]
         run("cmake", "-S", tree, "-B", tree / "build", "-G", "Ninja", *options)
-        if failure := first_failure(tree):
+        selections = dict.fromkeys(tuple(one) for name in chosen for one in tests_for(name))
+        if failure := first_failure(tree, selections):
             sys.exit(f"The tests fail without any fault: {failure}")
         for name in chosen:
             file, old, new = FAULTS[name]
@@ -221,7 +288,7 @@ def main(patterns):
             if old not in good:
                 sys.exit(f"{name}: {file} no longer holds {old!r}")
             (tree / file).write_text(good.replace(old, new, 1))
-            failure = first_failure(tree)
+            failure = first_failure(tree, tests_for(name))
             (tree / file).write_text(good)
             print(
                 f"{'caught' if failure else 'MISSED'}  {name:<44}{(failure or '')[:110]}",

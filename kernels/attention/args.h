@@ -1,7 +1,7 @@
 // What the host hands to the kernels of paged_attention.
 //
 // The queries of a sequence, times the query heads that share a KV head, are the *columns* of its
-// work. Its keys are taken in *steps*, and a *span* is as many steps as one task takes.
+// work. Its keys are taken in *tiles* of 64, and a *span* is as many tiles as one task takes.
 #pragma once
 
 #include "kernels/paged/args.h"
@@ -48,20 +48,20 @@ struct Buffers {
 };
 
 enum : uint32_t {
-  kStepKeys = kNotedRows,
+  kTileKeys = kOffsetRows,
   kSimdgroups = 4,
   kAttendThreads = kSimdgroups * kSimdWidth,
   // A sequence with more queries than this is a prompt. It has columns enough to fill a GPU, so
   // its keys are not split.
   kFewQueries = 16,
   // Short spans end a lone sequence sooner, and long ones waste less of a large batch's time on
-  // starting. So spans grow from kFewestSteps to kUsualSteps while there are kUsualSpans of them,
+  // starting. So spans grow from kFewestTiles to kUsualTiles while there are kUsualSpans of them,
   // and then in number, up to Splitting::most_spans.
-  kFewestSteps = 2,
-  kUsualSteps = 8,
+  kFewestTiles = 2,
+  kUsualTiles = 8,
   kUsualSpans = 8,
-  // Up to this many steps, the launch that merges spans would cost more than they save.
-  kUnsplitSteps = 4,
+  // Up to this many tiles, the launch that merges spans would cost more than they save.
+  kUnsplitTiles = 4,
   // Up to this many queries of a sequence each get as many spans as a single one does.
   kQueriesWithAllSpans = 4,
   // A threadgroup of the merge takes this many features of one head.
@@ -80,7 +80,7 @@ struct Options {
   uint32_t k_is_whole;
   uint32_t v_is_whole;
   uint32_t capped;
-  // The same as in Args. As constants they spare a step its tests for the end of a row.
+  // The same as in Args. As constants they spare a tile its tests for the end of a row.
   uint32_t k_size;
   uint32_t v_size;
 };
@@ -115,8 +115,8 @@ struct Layout {
   uint32_t exchange;
   uint32_t seen;
   uint32_t votes;
-  uint32_t k_notes;
-  uint32_t v_notes;  // Two sets, for even and odd steps.
+  uint32_t k_offsets;
+  uint32_t v_offsets;  // Two sets, for even and odd tiles.
   uint32_t queries;
 };
 
@@ -128,7 +128,7 @@ MF_FUNC uint32_t query_operands(uint32_t k_size, uint32_t k_bits, uint32_t items
 }
 
 // What differs between the launches of one call.
-struct Share {
+struct Partition {
   uint32_t prompts;       // Whether it takes the prompts, or else the other sequences.
   uint32_t most_queries;  // A sequence with more is left to the launch for prompts.
   uint32_t columns;       // The most in one task: a power of two.
@@ -154,7 +154,7 @@ struct Args {
   float scale;  // Makes q . k a score in units of ln 2, or with a cap the argument of tanh.
   float cap;    // In units of ln 2.
   Splitting splitting;
-  Share share;
+  Partition partition;
 };
 static_assert(sizeof(Args) == 520, "host and device must agree");
 

@@ -15,7 +15,7 @@ using namespace cpu;
 // Few enough rows of V to stay in the nearest cache beside the sums.
 constexpr uint32_t kValuesAtOnce = 16;
 
-// Few enough KV heads for a step of their rows to stay in the second-level cache.
+// Few enough KV heads for a tile of their rows to stay in the second-level cache.
 constexpr uint32_t kHeadsAtOnce = 8;
 
 constexpr uint32_t blocks_for(uint32_t size) { return (size + kBlock - 1) / kBlock; }
@@ -63,31 +63,31 @@ class Attender {
         capped_(options.capped),
         k_blocks_(blocks_for(a.k_size)),
         v_blocks_(blocks_for(a.v_size)),
-        queries_(most_heads * a.share.columns * k_blocks_),
-        sums_(most_heads * a.share.columns * v_blocks_),
+        queries_(most_heads * a.partition.columns * k_blocks_),
+        sums_(most_heads * a.partition.columns * v_blocks_),
         rows_(larger(2 * k_blocks_, kValuesAtOnce * v_blocks_)),
-        scores_(most_heads * a.share.columns * kStepKeys),
-        softmax_(most_heads * a.share.columns) {}
+        scores_(most_heads * a.partition.columns * kTileKeys),
+        softmax_(most_heads * a.partition.columns) {}
 
   // For `heads` KV heads, from the task's own on.
   void run(const Task& task, uint32_t heads) {
     begin(task, heads);
-    Place places[2 * kStepKeys];  // Of this step and the next.
-    find_places(places + kStepKeys, task, task.keys.begin);
-    Prefetcher<T> first = {keys_of(task.kv_head), heads, places + kStepKeys};
-    for (uint32_t row = 0; row < heads * kStepKeys; ++row) {
+    Place places[2 * kTileKeys];  // Of this tile and the next.
+    find_places(places + kTileKeys, task, task.keys.begin);
+    Prefetcher<T> first = {keys_of(task.kv_head), heads, places + kTileKeys};
+    for (uint32_t row = 0; row < heads * kTileKeys; ++row) {
       first.next();
     }
-    for (uint32_t key = task.keys.begin; key < task.keys.end; key += kStepKeys) {
-      std::memcpy(places, places + kStepKeys, kStepKeys * sizeof(Place));
-      find_places(places + kStepKeys, task, key + kStepKeys);
-      const uint32_t count = smaller(kStepKeys, task.keys.end - key);
+    for (uint32_t key = task.keys.begin; key < task.keys.end; key += kTileKeys) {
+      std::memcpy(places, places + kTileKeys, kTileKeys * sizeof(Place));
+      find_places(places + kTileKeys, task, key + kTileKeys);
+      const uint32_t count = smaller(kTileKeys, task.keys.end - key);
       Prefetcher<T> values = {values_of(task.kv_head), heads, places};
       for (uint32_t head = 0; head < heads; ++head) {
         multiply_keys(keys_of(task.kv_head + head), head * columns_, places, count, values);
       }
       weigh(task, heads, places, key);
-      Prefetcher<T> keys = {keys_of(task.kv_head), heads, places + kStepKeys};
+      Prefetcher<T> keys = {keys_of(task.kv_head), heads, places + kTileKeys};
       for (uint32_t head = 0; head < heads; ++head) {
         add_values(values_of(task.kv_head + head), head * columns_, places, count, keys);
       }
@@ -113,14 +113,14 @@ class Attender {
       for_blocks(a_.k_size, row.stride == 1, [&](uint32_t at, auto count) {
         queries_[c * k_blocks_ + at / kBlock] = row.load(at, count);
       });
-      softmax_[c] = {lowest_peak(), 0.0f};
+      softmax_[c] = {lowest_max(), 0.0f};
     }
     std::memset(sums_.data(), 0, heads * columns_ * v_blocks_ * sizeof(Block));
-    std::memset(scores_.data(), 0, heads * columns_ * kStepKeys * sizeof(float));
+    std::memset(scores_.data(), 0, heads * columns_ * kTileKeys * sizeof(float));
   }
 
   void find_places(Place* places, const Task& task, uint32_t first) const {
-    for (uint32_t k = 0; k < kStepKeys; ++k) {
+    for (uint32_t k = 0; k < kTileKeys; ++k) {
       places[k] = place_of(a_.batch.paging, look_up_key(b_.indices, a_, task, first + k));
     }
   }
@@ -132,7 +132,7 @@ class Attender {
       uint32_t count,
       Prefetcher<T>& ahead) {
     const Block* queries = &queries_[first_column * k_blocks_];
-    float* scores = &scores_[first_column * kStepKeys];
+    float* scores = &scores_[first_column * kTileKeys];
     for (uint32_t k = 0; k < count; k += 2) {
       for (uint32_t i = 0; i < 2; ++i) {
         ahead.next();
@@ -140,24 +140,24 @@ class Attender {
       }
       for_column_groups(columns_, [&](uint32_t c, auto group) {
         dot_with_two<decltype(group)::value>(
-            scores + c * kStepKeys + k, kStepKeys, queries + c * k_blocks_, rows_.data(),
+            scores + c * kTileKeys + k, kTileKeys, queries + c * k_blocks_, rows_.data(),
             k_blocks_);
       });
     }
   }
 
-  // Turns the products of the step at `first_key` into weights.
+  // Turns the products of the tile at `first_key` into weights.
   void weigh(const Task& task, uint32_t heads, const Place* places, uint32_t first_key) {
-    constexpr uint32_t kVectors = kStepKeys / kLanes;
-    uint32_t keys[kStepKeys];
-    for (uint32_t k = 0; k < kStepKeys; ++k) {
+    constexpr uint32_t kVectors = kTileKeys / kLanes;
+    uint32_t keys[kTileKeys];
+    for (uint32_t k = 0; k < kTileKeys; ++k) {
       keys[k] = places[k].block == kNowhere ? kNowhere : first_key + k;
     }
     for (uint32_t c = 0; c < heads * columns_; ++c) {
       const Range seen = seen_by(a_.batch, task.sequence, column_at(task, c).query);
-      float* own = &scores_[c * kStepKeys];
+      float* own = &scores_[c * kTileKeys];
       Floats scores[kVectors];
-      Floats highest = Vector::splat(lowest_peak());
+      Floats highest = Vector::splat(lowest_max());
       for (uint32_t i = 0; i < kVectors; ++i) {
         const Words key = read<Words>(keys + i * kLanes);
         const Floats scaled = read<Floats>(own + i * kLanes) * a_.scale;
@@ -166,17 +166,17 @@ class Attender {
         scores[i] = is_seen ? score : Vector::splat(hidden_score());
         highest = Vector::max(scores[i], highest);
       }
-      const Softmax step = {
+      const Softmax tile = {
           reduce(highest, [](Floats x, Floats y) { return Vector::max(x, y); }), 0};
-      if (step.peak > softmax_[c].peak) {
-        const float fade = merge(softmax_[c], step).own;
+      if (tile.running_max > softmax_[c].running_max) {
+        const float rescale = merge(softmax_[c], tile).own;
         for (uint32_t i = c * v_blocks_; i < (c + 1) * v_blocks_; ++i) {
-          sums_[i] = sums_[i] * fade;
+          sums_[i] = sums_[i] * rescale;
         }
       }
       Floats total = {};
       for (uint32_t i = 0; i < kVectors; ++i) {
-        const Floats weights = power_of_two(scores[i] - softmax_[c].peak);
+        const Floats weights = power_of_two(scores[i] - softmax_[c].running_max);
         write(own + i * kLanes, weights);
         total += weights;
       }
@@ -191,7 +191,7 @@ class Attender {
       uint32_t count,
       Prefetcher<T>& ahead) {
     Block* sums = &sums_[first_column * v_blocks_];
-    const float* weights = &scores_[first_column * kStepKeys];
+    const float* weights = &scores_[first_column * kTileKeys];
     for (uint32_t first = 0; first < count; first += kValuesAtOnce) {
       for (uint32_t k = 0; k < kValuesAtOnce; ++k) {
         ahead.next();
@@ -199,7 +199,7 @@ class Attender {
       }
       for_column_groups(columns_, [&](uint32_t c, auto group) {
         add_weighted<decltype(group)::value, kValuesAtOnce>(
-            sums + c * v_blocks_, weights + c * kStepKeys + first, kStepKeys, rows_.data(),
+            sums + c * v_blocks_, weights + c * kTileKeys + first, kTileKeys, rows_.data(),
             v_blocks_);
       });
     }
@@ -227,16 +227,16 @@ class Attender {
   Scratch<Block> queries_;
   Scratch<Block> sums_;
   Scratch<Block> rows_;
-  Scratch<float> scores_;  // For each column, a step's products and then its weights.
+  Scratch<float> scores_;  // For each column, a tile's products and then its weights.
   Scratch<Softmax> softmax_;
 };
 
 // A unit is a worker. Those that differ only in their KV head are neighbours.
 template <typename T>
 void attend(const Buffers<T>& b, const Args& a, Options options, uint32_t begin, uint32_t end) {
-  const uint32_t most_heads = smaller(kCpuColumns / a.share.columns, kHeadsAtOnce);
+  const uint32_t most_heads = smaller(kCpuColumns / a.partition.columns, kHeadsAtOnce);
   Attender<T> attender(b, a, options, most_heads);
-  const uint32_t workers = a.share.workers * a.kv_heads.value;
+  const uint32_t workers = a.partition.workers * a.kv_heads.value;
   for (uint32_t unit = begin, heads; unit < end; unit += heads) {
     Worker worker = find_worker(b.indices, a, unit % workers, unit / workers);
     heads = smaller(smaller(a.kv_heads.value - worker.kv_head, end - unit), most_heads);
@@ -257,14 +257,14 @@ void merge_spans(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t en
     uint32_t slot = first_slot_of(a.splitting, sequence);
     for (Column column = {0, unit % heads}; spans > 1 && column.query < sequence.queries;
          ++column.query) {
-      Softmax softmax = {lowest_peak(), 0.0f};
+      Softmax softmax = {lowest_max(), 0.0f};
       std::memset(sums.data(), 0, blocks_for(a.v_size) * sizeof(Block));
       for (uint32_t span = 0; span < spans; ++span, ++slot) {
         const float* from = b.partials + partial_offset(a, slot, column.head);
-        const Fades fades = merge(softmax, read<Softmax>(from + a.splitting.pitch - 4));
+        const Rescales rescales = merge(softmax, read<Softmax>(from + a.splitting.pitch - 4));
         for_blocks(a.v_size, true, [&](uint32_t at, auto count) {
-          const Block own = sums[at / kBlock] * fades.own;
-          const Block other = as_row(from).load(at, count) * fades.other;
+          const Block own = sums[at / kBlock] * rescales.own;
+          const Block other = as_row(from).load(at, count) * rescales.other;
           sums[at / kBlock] = {own.even + other.even, own.odd + other.odd};
         });
       }

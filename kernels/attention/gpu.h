@@ -1,7 +1,7 @@
 // The body of paged_attention on Metal and CUDA. A threadgroup does one task at a time.
 #pragma once
 
-#include "kernels/attention/step.h"
+#include "kernels/attention/key_tile.h"
 
 namespace mlx_fused {
 namespace attention {
@@ -13,17 +13,17 @@ MF_FUNC Workspace<typename S::T> find_workspace(
     const MF_CONSTANT Args& a,
     Options options,
     uint32_t kv_head) {
-  const MF_CONSTANT Layout& at = a.share.layout;
+  const MF_CONSTANT Layout& at = a.partition.layout;
   const Workspace<typename S::T> w = {
       memory,
       (MF_SHARED float*)(memory + at.exchange),
       (MF_SHARED Range*)(memory + at.seen),
       (MF_SHARED uint32_t*)(memory + at.votes),
       memory + at.queries,
-      {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_notes), options.k_bits, options.k_is_whole != 0,
-       !S::kIsWide, options.k_size, kv_head},
-      {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_notes), options.v_bits, options.v_is_whole != 0,
-       !S::kIsWide, options.v_size, kv_head}};
+      {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_offsets), options.k_bits,
+       options.k_is_whole != 0, !S::kIsWide, options.k_size, kv_head},
+      {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_offsets), options.v_bits,
+       options.v_is_whole != 0, !S::kIsWide, options.v_size, kv_head}};
   return w;
 }
 
@@ -39,7 +39,7 @@ MF_FUNC uint32_t query_feature(Workspace<T> w, uint32_t i) {
 // Puts the task's queries, and the keys that each sees, in threadgroup memory. The columns past the
 // task's are zeros that see nothing.
 template <typename S>
-MF_FUNC void share_queries(
+MF_FUNC void store_queries(
     Workspace<typename S::T> w,
     const MF_DEVICE typename S::T::Bits* q,
     const MF_CONSTANT Args& a,
@@ -56,9 +56,9 @@ MF_FUNC void share_queries(
     w.seen[index].end = present ? seen.end : 0;
   }
   q += query_offset(a, task.sequence, column);
-  const uint32_t end = index < a.share.columns ? 4 * operands_of(w) : 0;
+  const uint32_t end = index < a.partition.columns ? 4 * operands_of(w) : 0;
   const uint32_t size = present ? w.keys.size : 0;
-  const uint32_t at_once = S::kTiles < 4 ? S::kTiles : 4;
+  const uint32_t at_once = S::kFragments < 4 ? S::kFragments : 4;
   for (uint32_t first = tid % lanes; first < end; first += at_once * lanes) {
     Run<T, 8> runs[at_once] = {};
     MF_UNROLL
@@ -82,30 +82,31 @@ MF_FUNC void share_queries(
   }
 }
 
-// The same, with the notes on V of step `step`.
+// V's row offsets are double-buffered. This points the workspace at the half for this tile of keys.
 template <typename T>
-MF_FUNC Workspace<T> for_step(Workspace<T> w, uint32_t step) {
-  w.values.notes += step % 2 * (w.values.bits ? 3 : 1) * kStepKeys;
+MF_FUNC Workspace<T> for_tile(Workspace<T> w, uint32_t tile) {
+  w.values.offsets += tile % 2 * (w.values.bits ? 3 : 1) * kTileKeys;
   return w;
 }
 
 // Half of the threads look after a row of K each, and the others after a row of V.
 template <typename T>
-MF_FUNC void note_rows(Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, Lookup lookup) {
+MF_FUNC void store_row_offsets(
+    Workspace<T> w, const MF_CONSTANT Args& a, uint32_t tid, Lookup lookup) {
   const Place place = place_of(a.batch.paging, lookup);
-  if (tid < kStepKeys) {
-    note_row(w.keys, a.k_pool, tid, place);
+  if (tid < kTileKeys) {
+    store_row_offset(w.keys, a.k_pool, tid, place);
   } else {
-    note_row(w.values, a.v_pool, note_for_across(tid - kStepKeys), place);
+    store_row_offset(w.values, a.v_pool, offset_index_across(tid - kTileKeys), place);
   }
 }
 
-// Takes all steps of a task. V is fetched as soon as there are registers for it, and the table a
-// step ahead. The wide shapes read the table earlier still, which keeps V's loads in their place.
+// Takes all tiles of a task. V is fetched as soon as there are registers for it, and the table a
+// tile ahead. The wide shapes read the table earlier still, which keeps V's loads in their place.
 //
-// Between a step's two barriers, threads write its weights and the notes for the next step.
+// Between a tile's two barriers, threads write its weights and the row offsets for the next tile.
 template <typename S>
-MF_FUNC void take_steps(
+MF_FUNC void take_tiles(
     MF_THREAD State<S>& state,
     Workspace<typename S::T> w,
     const MF_THREAD Buffers<typename S::T>& b,
@@ -113,14 +114,14 @@ MF_FUNC void take_steps(
     Options options,
     const MF_THREAD Task& task,
     Lane lane) {
-  const uint32_t own = lane.tid % kStepKeys;
+  const uint32_t own = lane.tid % kTileKeys;
   const Lookup first = look_up_key(b.indices, a, task, task.keys.begin + own);
   Lookup next = {};
   if (S::kIsWide) {
-    next = look_up_key(b.indices, a, task, task.keys.begin + kStepKeys + own);
+    next = look_up_key(b.indices, a, task, task.keys.begin + kTileKeys + own);
   }
-  share_queries<S>(w, b.q, a, task, lane.tid);
-  note_rows(w, a, lane.tid, first);
+  store_queries<S>(w, b.q, a, task, lane.tid);
+  store_row_offsets(w, a, lane.tid, first);
   synchronize_threadgroup();
   Keys<S> keys = {};
   if (S::kFetchesAhead) {
@@ -129,41 +130,41 @@ MF_FUNC void take_steps(
   const Range seen_by_all = {
       w.seen[task.columns.end - task.columns.begin - 1].begin, w.seen[0].end};
 
-  for (uint32_t step = 0, key = task.keys.begin; key < task.keys.end; ++step, key += kStepKeys) {
+  for (uint32_t tile = 0, key = task.keys.begin; key < task.keys.end; ++tile, key += kTileKeys) {
     ValuePieces<S> values = {};
     const bool has_row[2] = {
-        is_row(w.keys.notes[first_key_of(lane)]), is_row(w.keys.notes[first_key_of(lane) + 1])};
+        is_row(w.keys.offsets[first_key_of(lane)]), is_row(w.keys.offsets[first_key_of(lane) + 1])};
     if (!S::kFetchesAhead) {
       fetch_keys<S>(keys, w, a, lane, 0);
     }
     if (S::kHasRoomForBoth) {
-      fetch_values<S>(values, for_step(w, step), a, lane, 0);
+      fetch_values<S>(values, for_tile(w, tile), a, lane, 0);
     }
     if (!S::kIsWide) {
-      next = look_up_key(b.indices, a, task, key + kStepKeys + own);
+      next = look_up_key(b.indices, a, task, key + kTileKeys + own);
     }
     Scores<S> scores = multiply_keys<S>(keys, w, a, lane);
     if (!S::kHasRoomForBoth) {
-      fetch_values<S>(values, for_step(w, step), a, lane, 0);
+      fetch_values<S>(values, for_tile(w, tile), a, lane, 0);
     }
     scale_scores<S>(scores, a, options);
-    if (key < seen_by_all.begin || key + kStepKeys > seen_by_all.end || !has_row[0] ||
+    if (key < seen_by_all.begin || key + kTileKeys > seen_by_all.end || !has_row[0] ||
         !has_row[1]) {
       hide_unseen<S>(scores, w, lane, key, has_row);
     }
-    if (vote_on_peaks<S>(state, scores, w, lane)) {
-      raise_peaks<S>(state, scores, w, lane);
+    if (vote_on_rescaling<S>(state, scores, w, lane)) {
+      rescale_to_new_max<S>(state, scores, w, lane);
     }
-    share_weights<S>(state, scores, w, a, lane);
-    note_rows(for_step(w, step + 1), a, lane.tid, next);
+    store_weights<S>(state, scores, w, a, lane);
+    store_row_offsets(for_tile(w, tile + 1), a, lane.tid, next);
     if (S::kIsWide) {
-      next = look_up_key(b.indices, a, task, key + 2 * kStepKeys + own);
+      next = look_up_key(b.indices, a, task, key + 2 * kTileKeys + own);
     }
     synchronize_threadgroup();
     if (S::kFetchesAhead) {
       fetch_keys<S>(keys, w, a, lane, 0);
     }
-    add_values<S>(state, values, for_step(w, step), a, lane);
+    add_values<S>(state, values, for_tile(w, tile), a, lane);
   }
 }
 
@@ -171,15 +172,15 @@ MF_FUNC void take_steps(
 template <typename S>
 MF_FUNC void add_totals(MF_THREAD State<S>& state, Workspace<typename S::T> w, Lane lane) {
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const float total = sum_over_rows(state.total[i / 2].at[i % 2]);
-    if (lane.spot.row == 0) {
+    if (lane.coord.row == 0) {
       exchange_for(w, lane, i)[lane.simdgroup] = total;
     }
   }
   synchronize_threadgroup();
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const MF_SHARED float* all = exchange_for(w, lane, i);
     state.total[i / 2].at[i % 2] = (all[0] + all[1]) + (all[2] + all[3]);
   }
@@ -220,10 +221,10 @@ MF_FUNC void write_results(
     const MF_THREAD Task& task,
     Lane lane) {
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const uint32_t index = task.columns.begin + column_in_task(lane, i / 2, i % 2);
     const Column column = column_of(a, task, index);
-    const Softmax softmax = {state.peak[i / 2].at[i % 2], state.total[i / 2].at[i % 2]};
+    const Softmax softmax = {state.running_max[i / 2].at[i % 2], state.total[i / 2].at[i % 2]};
     MF_UNROLL
     for (uint32_t r = 0; r < S::kFeatures / S::kRunLength; ++r) {
       const uint32_t feature = feature_of<S>(a, lane, r);
@@ -246,7 +247,7 @@ MF_FUNC void write_results(
           run_of<Float32, S::kRunLength>(sums));
       if (feature == 0) {
         // Without the zeros, a cache would have to read the rest of this chunk from memory.
-        const float last[4] = {softmax.peak, softmax.total, 0.0f, 0.0f};
+        const float last[4] = {softmax.running_max, softmax.total, 0.0f, 0.0f};
         write_run(
             (MF_DEVICE uint32_t*)to + a.splitting.pitch - 4, 4, true, run_of<Float32, 4>(last));
       }
@@ -262,7 +263,7 @@ MF_FUNC void attend_thread(
     uint3 group,
     uint32_t tid,
     MF_SHARED uint4* memory) {
-  const Lane lane = {tid, tid / kSimdWidth, spot_of(tid % kSimdWidth)};
+  const Lane lane = {tid, tid / kSimdWidth, coord_of(tid % kSimdWidth)};
   Worker worker = find_worker(b.indices, a, group.x, group.y);
   Task task;
   // In a ragged batch most workers have no task, so they leave before anything is prepared.
@@ -273,10 +274,10 @@ MF_FUNC void attend_thread(
   do {
     State<S> state = {};
     MF_UNROLL
-    for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
-      state.peak[i / 2].at[i % 2] = lowest_peak();
+    for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
+      state.running_max[i / 2].at[i % 2] = lowest_max();
     }
-    take_steps<S>(state, w, b, a, options, task, lane);
+    take_tiles<S>(state, w, b, a, options, task, lane);
     add_totals<S>(state, w, lane);
     write_results<S>(state, b, a, task, lane);
   } while (next_task(task, worker, b.indices, a));

@@ -14,29 +14,29 @@ struct Partial {
 static_assert(sizeof(Partial) == kPartialBytes, "host and device must agree");
 
 MF_FUNC void add_partial(MF_THREAD Partial& all, Partial one) {
-  const Fades fades = merge(all.softmax, one.softmax);
+  const Rescales rescales = merge(all.softmax, one.softmax);
   MF_UNROLL
   for (uint32_t i = 0; i < 4; ++i) {
-    all.sums[i] = Scalar::fma(all.sums[i], fades.own, one.sums[i] * fades.other);
+    all.sums[i] = Scalar::fma(all.sums[i], rescales.own, one.sums[i] * rescales.other);
   }
 }
 
 // The same for the first `count` of kSpansAtOnce, of which the others repeat the last. It finds the
-// highest peak first, so that no exponential waits for the one before.
+// highest running maximum first, so that no exponential waits for the one before.
 MF_FUNC void add_partials(MF_THREAD Partial& all, const MF_THREAD Partial* some, uint32_t count) {
-  Partial sum = {{lowest_peak(), 0.0f}, {}};
+  Partial sum = {{lowest_max(), 0.0f}, {}};
   MF_UNROLL
   for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
-    sum.softmax.peak = Scalar::max(sum.softmax.peak, some[s].softmax.peak);
+    sum.softmax.running_max = Scalar::max(sum.softmax.running_max, some[s].softmax.running_max);
   }
   MF_UNROLL
   for (uint32_t s = 0; s < kSpansAtOnce; ++s) {
-    const float fade = Scalar::exp2(some[s].softmax.peak - sum.softmax.peak);
+    const float rescale = Scalar::exp2(some[s].softmax.running_max - sum.softmax.running_max);
     if (s < count) {
-      sum.softmax.total = Scalar::fma(some[s].softmax.total, fade, sum.softmax.total);
+      sum.softmax.total = Scalar::fma(some[s].softmax.total, rescale, sum.softmax.total);
       MF_UNROLL
       for (uint32_t i = 0; i < 4; ++i) {
-        sum.sums[i] = Scalar::fma(some[s].sums[i], fade, sum.sums[i]);
+        sum.sums[i] = Scalar::fma(some[s].sums[i], rescale, sum.sums[i]);
       }
     }
   }
@@ -53,7 +53,7 @@ MF_FUNC Partial add_spans(
     uint32_t feature,
     Range spans) {
   const int64_t stride = partial_offset(a, 1, 0);
-  Partial all = {{lowest_peak(), 0.0f}, {}};
+  Partial all = {{lowest_max(), 0.0f}, {}};
   MF_NO_UNROLL
   for (uint32_t first = spans.begin; first < spans.end; first += kSpansAtOnce * kMergers) {
     const MF_DEVICE float* from = partials + partial_offset(a, slot + first, head);
@@ -91,7 +91,7 @@ MF_FUNC void merge_thread(
   const uint32_t feature = group.z * kMergeFeatures + tid % kSimdWidth * 4;
   const uint32_t queries = spans.end > 1 ? sequence.queries : 0;
   for (Column column = {group.x / heads, group.x % heads}; column.query < queries;
-       column.query += a.share.workers) {
+       column.query += a.partition.workers) {
     if (feature < a.v_size) {
       const uint32_t slot = first_slot_of(a.splitting, sequence) + column.query * spans.end;
       found[tid] = add_spans(b.partials, a, slot, column.head, feature, spans);

@@ -48,7 +48,7 @@ const void* choose_instance(const Options& o) {
     const bool usual = o.k_bits == o.v_bits && o.k_is_whole && o.v_is_whole && !o.capped;
     [[maybe_unused]] const bool full =
         usual && o.k_size == kFullSize<S> && o.v_size == kFullSize<S>;
-    if constexpr (S::kFeatures <= 4 && S::kTiles <= 2) {
+    if constexpr (S::kFeatures <= 4 && S::kFragments <= 2) {
       if (full && o.k_bits != 0) {
         return o.k_bits == 4 ? host_symbol(attend<S, 4, true>) : host_symbol(attend<S, 8, true>);
       }

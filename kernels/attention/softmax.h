@@ -7,29 +7,32 @@
 namespace mlx_fused {
 namespace attention {
 
-// The weight of a score is 2^(score - peak), and `total` is the sum of the weights so far.
+// The weight of a score is 2^(score - running_max), and `total` is the sum of the weights so far.
 struct Softmax {
-  float peak;
+  float running_max;
   float total;
 };
 
-// The peak before any score. A hidden key's score is so far below it that its weight is zero.
-MF_FUNC float lowest_peak() { return -1e38f; }
+// The running maximum before any score. A hidden key's score is so far below it that its weight is
+// zero.
+MF_FUNC float lowest_max() { return -1e38f; }
 MF_FUNC float hidden_score() { return -2e38f; }
 
 // Makes `softmax` that of its own scores and of `other`'s. Sums that go with the two have to be
 // multiplied by these factors.
-struct Fades {
+struct Rescales {
   float own;
   float other;
 };
 
-MF_FUNC Fades merge(MF_THREAD Softmax& softmax, Softmax other) {
-  const float peak = Scalar::max(softmax.peak, other.peak);
-  const Fades fades = {Scalar::exp2(softmax.peak - peak), Scalar::exp2(other.peak - peak)};
-  softmax.peak = peak;
-  softmax.total = Scalar::fma(softmax.total, fades.own, other.total * fades.other);
-  return fades;
+MF_FUNC Rescales merge(MF_THREAD Softmax& softmax, Softmax other) {
+  const float running_max = Scalar::max(softmax.running_max, other.running_max);
+  const Rescales rescales = {
+      Scalar::exp2(softmax.running_max - running_max),
+      Scalar::exp2(other.running_max - running_max)};
+  softmax.running_max = running_max;
+  softmax.total = Scalar::fma(softmax.total, rescales.own, other.total * rescales.other);
+  return rescales;
 }
 
 // What a head's sums are multiplied by to give its output, and its lse.
@@ -44,9 +47,9 @@ MF_FUNC Ending finish(Softmax softmax, bool has_sink, float sink) {
     return nothing;
   }
   const Softmax alone = {sink * 1.44269504f, 1.0f};
-  const float fade = has_sink ? merge(softmax, alone).own : 1.0f;
+  const float rescale = has_sink ? merge(softmax, alone).own : 1.0f;
   const Ending ending = {
-      fade / softmax.total, (softmax.peak + Scalar::log2(softmax.total)) * 0.693147182f};
+      rescale / softmax.total, (softmax.running_max + Scalar::log2(softmax.total)) * 0.693147182f};
   return ending;
 }
 

@@ -1,7 +1,7 @@
 // Divides a batch into tasks, for every back end. The host never waits for the lengths, so each
 // worker reads them and finds its own tasks. The index arrays may hold anything.
 //
-// A column's bits depend only on its sequence's steps and spans, and those on that sequence alone.
+// A column's bits depend only on its sequence's tiles and spans, and those on that sequence alone.
 // How columns are grouped into tasks, and tasks dealt out to workers, changes nothing.
 #pragma once
 
@@ -78,21 +78,21 @@ struct Spans {
 MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   const uint32_t queries = sequence.queries;
   const uint32_t begin = seen_by(a.batch, sequence, 0).begin;
-  const uint32_t steps =
-      divide_up(sequence.keys.end - smaller(begin, sequence.keys.end), kStepKeys);
-  Spans spans = {begin, steps * kStepKeys, 1};
+  const uint32_t tiles =
+      divide_up(sequence.keys.end - smaller(begin, sequence.keys.end), kTileKeys);
+  Spans spans = {begin, tiles * kTileKeys, 1};
   if (queries > 0 && queries <= kFewQueries &&
-      steps > larger(queries * kFewestSteps, kUnsplitSteps)) {
+      tiles > larger(queries * kFewestTiles, kUnsplitTiles)) {
     uint32_t each = queries * a.splitting.stretch *
-        smaller(larger(divide_up(steps, kUsualSpans), kFewestSteps), kUsualSteps);
+        smaller(larger(divide_up(tiles, kUsualSpans), kFewestTiles), kUsualTiles);
     // The test spares a short sequence two divisions.
-    if (steps > kUsualSteps * a.splitting.most_spans) {
+    if (tiles > kUsualTiles * a.splitting.most_spans) {
       const uint32_t most =
           a.splitting.most_spans * kQueriesWithAllSpans / larger(queries, kQueriesWithAllSpans);
-      each = larger(each, divide_up(steps, most));
+      each = larger(each, divide_up(tiles, most));
     }
-    spans.keys = each * kStepKeys;
-    spans.count = divide_up(steps, each);
+    spans.keys = each * kTileKeys;
+    spans.count = divide_up(tiles, each);
   }
   return spans;
 }
@@ -116,7 +116,7 @@ struct Task {
   Sequence sequence;
   uint32_t kv_head;
   Range columns;
-  Range keys;  // It begins with a step.
+  Range keys;  // It begins with a tile.
   uint32_t span;
   uint32_t spans;
 };
@@ -126,7 +126,7 @@ make_task(const MF_CONSTANT Args& a, Sequence sequence, Spans spans, Range colum
   const uint32_t begin = spans.first_key + span * spans.keys;
   const uint32_t first = seen_by(a.batch, sequence, divide(columns.begin, a.group)).begin;
   const uint32_t end = seen_by(a.batch, sequence, divide(columns.end - 1, a.group)).end;
-  const uint32_t skipped = (larger(first, begin) - begin) / kStepKeys * kStepKeys;
+  const uint32_t skipped = (larger(first, begin) - begin) / kTileKeys * kTileKeys;
   const Range keys = {begin + skipped, smaller(end, begin + spans.keys)};
   const Task task = {sequence, 0, columns, keys, span, spans.count};
   return task;
@@ -140,23 +140,23 @@ struct Worker {
   uint32_t end;   // With prompts, the end of its columns.
 };
 
-// Worker `number` of the `share.workers * kv_heads` that a launch has for `sequence`, which is zero
-// with prompts. Sequences past the last stand for the last segment and the first.
+// Worker `number` of the `partition.workers * kv_heads` that a launch has for `sequence`, which is
+// zero with prompts. Sequences past the last stand for the last segment and the first.
 MF_FUNC Worker
 find_worker(IndexBuffers b, const MF_CONSTANT Args& a, uint32_t number, uint32_t sequence) {
   const uint32_t rank = divide(number, a.kv_heads);
   const uint32_t kv_head = number - rank * a.kv_heads.value;
-  if (!a.share.prompts) {
+  if (!a.partition.prompts) {
     const Worker worker = {kv_head, sequence > a.batch.sequences ? 0 : sequence + 1, rank, 0};
     return worker;
   }
   // The last columns of a prompt see the most keys, so they start first.
-  const uint32_t column = (a.share.workers - 1 - rank) * a.share.columns;
+  const uint32_t column = (a.partition.workers - 1 - rank) * a.partition.columns;
   const uint32_t row = divide(column, a.group);
   const uint32_t last = find_sequence(b.cu_seqlens, a.batch.cu_seqlens, a.batch.sequences + 1, row);
   const Worker worker = {
       kv_head, first_row_of(b, a.batch, last + 1) <= row ? last + 1 : 0, column,
-      smaller(column + a.share.columns, a.batch.tokens * a.group.value)};
+      smaller(column + a.partition.columns, a.batch.tokens * a.group.value)};
   return worker;
 }
 
@@ -166,11 +166,11 @@ MF_FUNC bool next_task(
   Sequence sequence;
   Range columns = {0, 0};
   do {
-    if (a.share.prompts && worker.next >= worker.end) {
+    if (a.partition.prompts && worker.next >= worker.end) {
       return false;
     }
     sequence = read_sequence(b, a.batch, worker.segment);
-    if (a.share.prompts) {
+    if (a.partition.prompts) {
       const uint32_t first = sequence.first_row * a.group.value;
       const uint32_t end = smaller(first + sequence.queries * a.group.value, worker.end);
       columns.begin = worker.next - first;
@@ -178,21 +178,23 @@ MF_FUNC bool next_task(
       worker.next = larger(worker.next, end);
       ++worker.segment;
     }
-  } while (a.share.prompts && (sequence.queries <= kFewQueries || columns.begin == columns.end));
+  } while (a.partition.prompts &&
+           (sequence.queries <= kFewQueries || columns.begin == columns.end));
 
   const Spans spans = spans_of(a, sequence);
   uint32_t span = 0;
-  if (!a.share.prompts) {
+  if (!a.partition.prompts) {
     const uint32_t all =
-        sequence.queries <= a.share.most_queries ? sequence.queries * a.group.value : 0;
-    const uint32_t tiles = all > a.share.columns ? divide_up(all, a.share.columns) : 1;
-    span = tiles > 1 ? worker.next / tiles : worker.next;
+        sequence.queries <= a.partition.most_queries ? sequence.queries * a.group.value : 0;
+    const uint32_t column_groups =
+        all > a.partition.columns ? divide_up(all, a.partition.columns) : 1;
+    span = column_groups > 1 ? worker.next / column_groups : worker.next;
     if (all == 0 || span >= spans.count) {
       return false;
     }
-    columns.begin = (worker.next - span * tiles) * a.share.columns;
-    columns.end = smaller(columns.begin + a.share.columns, all);
-    worker.next += a.share.workers;
+    columns.begin = (worker.next - span * column_groups) * a.partition.columns;
+    columns.end = smaller(columns.begin + a.partition.columns, all);
+    worker.next += a.partition.workers;
   }
   task = make_task(a, sequence, spans, columns, span);
   task.kv_head = worker.kv_head;

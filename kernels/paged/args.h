@@ -25,7 +25,7 @@ struct PoolArgs {
 static_assert(sizeof(PoolArgs) == 104, "host and device must agree");
 
 // A threadgroup that reads a pool knows where this many of its rows lie.
-enum : uint32_t { kNotedRows = 64 };
+enum : uint32_t { kOffsetRows = 64 };
 
 template <typename T>
 struct PoolBuffers {

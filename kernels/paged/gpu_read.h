@@ -1,11 +1,11 @@
 // Reads a pool's rows on a GPU, in any format, as left operands of products.
 //
-// One thread works out where a row lies and notes that in threadgroup memory, so the lanes that
-// read it need no 64-bit product. Reading has two stages. Fetching only starts the loads, and the
-// caller does other work before it asks for the runs.
+// One thread works out where a row lies and stores that offset in threadgroup memory, so the lanes
+// that read it need no 64-bit product. Reading has two stages. Fetching only starts the loads, and
+// the caller does other work before it asks for the runs.
 #pragma once
 
-#include "kernels/common/gpu/tile.h"
+#include "kernels/common/gpu/fragment.h"
 #include "kernels/paged/address.h"
 
 namespace mlx_fused {
@@ -13,12 +13,12 @@ namespace mlx_fused {
 // No row begins this far from its pool, so this high word marks one that is not to be read.
 enum : uint32_t { kNoRowMark = 0x80000000u };
 
-// One head of a pool, as a threadgroup reads it. `notes` has the offsets in bytes of kNotedRows
+// One head of a pool, as a threadgroup reads it. `offsets` has the places in bytes of kOffsetRows
 // rows. If the pool is quantized, those of their scales and of their biases follow.
 template <typename T>
 struct RowReader {
   PoolInputs<T> pool;
-  MF_SHARED int64_t* notes;
+  MF_SHARED int64_t* offsets;
   uint32_t bits;
   bool whole;
   bool streams;  // Its rows are unlikely to be in a cache.
@@ -34,14 +34,15 @@ MF_FUNC const MF_DEVICE Element* bytes_after(const MF_DEVICE Base* base, int64_t
 }
 
 template <typename T>
-MF_FUNC void note_row(RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, Place place) {
+MF_FUNC void store_row_offset(
+    RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, Place place) {
   const int64_t size = sizeof(typename T::Bits);
-  r.notes[row] = int64_t(uint64_t(kNoRowMark) << 32);
+  r.offsets[row] = int64_t(uint64_t(kNoRowMark) << 32);
   if (place.block != kNowhere) {
-    r.notes[row] = row_offset(a.rows, place, r.head) * (r.bits ? 4 : size);
+    r.offsets[row] = row_offset(a.rows, place, r.head) * (r.bits ? 4 : size);
     if (r.bits) {
-      r.notes[kNotedRows + row] = row_offset(a.scales, place, r.head) * size;
-      r.notes[2 * kNotedRows + row] = row_offset(a.biases, place, r.head) * size;
+      r.offsets[kOffsetRows + row] = row_offset(a.scales, place, r.head) * size;
+      r.offsets[2 * kOffsetRows + row] = row_offset(a.biases, place, r.head) * size;
     }
   }
 }
@@ -56,7 +57,7 @@ MF_FUNC void fetch_run(
     uint32_t row,
     uint32_t feature) {
   typedef typename Element::Bits Bits;
-  const int64_t offset = r.notes[row];
+  const int64_t offset = r.offsets[row];
   const uint32_t first = r.bits ? feature * r.bits / 32 : feature;
   Run<Element, kLength> run = {};
   if (r.whole) {
@@ -89,11 +90,11 @@ MF_FUNC Grouping<uint32_t> fetch_grouping(
   typedef typename T::Bits Bits;
   const uint32_t group = feature >> a.log2_group_size;
   Grouping<uint32_t> bits = {0, 0};
-  if (is_row(r.notes[row]) && feature < r.size) {
+  if (is_row(r.offsets[row]) && feature < r.size) {
     bits.scale =
-        *bytes_after<Bits>(r.pool.scales + group * a.scales.feature, r.notes[kNotedRows + row]);
-    bits.bias =
-        *bytes_after<Bits>(r.pool.biases + group * a.biases.feature, r.notes[2 * kNotedRows + row]);
+        *bytes_after<Bits>(r.pool.scales + group * a.scales.feature, r.offsets[kOffsetRows + row]);
+    bits.bias = *bytes_after<Bits>(
+        r.pool.biases + group * a.biases.feature, r.offsets[2 * kOffsetRows + row]);
   }
   return bits;
 }
@@ -143,9 +144,9 @@ MF_FUNC void fetch_along(
     const MF_CONSTANT PoolArgs& a,
     uint32_t row,
     uint32_t first,
-    Spot spot) {
+    LaneCoord coord) {
   const uint32_t runs = AlongRow<T>::kRuns;
-  const uint32_t feature = first + 8 * run_along<T>(r.bits != 0, spot.part, 0);
+  const uint32_t feature = first + 8 * run_along<T>(r.bits != 0, coord.part, 0);
   if (r.bits == 0) {
     MF_UNROLL
     for (uint32_t i = 0; i < runs; ++i) {
@@ -197,9 +198,11 @@ struct AcrossRows {
   Grouping<uint32_t> groupings[2];
 };
 
-// The lanes of a part take 16 rows, in two halves. A row's note is where the four parts read it
+// The lanes of a part take 16 rows, in two halves. A row's offset is where the four parts read it
 // from different banks.
-MF_FUNC uint32_t note_for_across(uint32_t row) { return row % 16 / 2 * 8 + row / 16 * 2 + row % 2; }
+MF_FUNC uint32_t offset_index_across(uint32_t row) {
+  return row % 16 / 2 * 8 + row / 16 * 2 + row % 2;
+}
 
 template <typename T, uint32_t kLength>
 MF_FUNC void fetch_across(
@@ -208,37 +211,38 @@ MF_FUNC void fetch_across(
     const MF_CONSTANT PoolArgs& a,
     uint32_t which_half,
     uint32_t feature,
-    Spot spot) {
-  r.notes += note_for_across(16 * spot.part + 8 * which_half);
+    LaneCoord coord) {
+  r.offsets += offset_index_across(16 * coord.part + 8 * which_half);
   if (r.bits == 0) {
     MF_UNROLL
     for (uint32_t k = 0; k < 8; ++k) {
-      fetch_run<T, kLength>(to.runs[k].words, r, a, note_for_across(k), feature);
+      fetch_run<T, kLength>(to.runs[k].words, r, a, offset_index_across(k), feature);
     }
     return;
   }
   MF_UNROLL
   for (uint32_t k = 0; k < 2; ++k) {
-    to.groupings[k] = fetch_grouping(r, a, note_for_across(spot.row % 4 * 2) + k, feature);
+    to.groupings[k] = fetch_grouping(r, a, offset_index_across(coord.row % 4 * 2) + k, feature);
   }
   MF_UNROLL
   for (uint32_t k = 0; k < 8; ++k) {
     if (kLength == 8 && r.bits == 8) {
-      fetch_run<Float32, (kLength + 3) / 4>(to.runs[k].words, r, a, note_for_across(k), feature);
+      fetch_run<Float32, (kLength + 3) / 4>(
+          to.runs[k].words, r, a, offset_index_across(k), feature);
     } else {
-      fetch_run<Float32, 1>(to.runs[k].words, r, a, note_for_across(k), feature);
+      fetch_run<Float32, 1>(to.runs[k].words, r, a, offset_index_across(k), feature);
     }
   }
 }
 
 template <typename T, uint32_t kLength, uint32_t kBits>
 MF_FUNC void decode_across(
-    MF_THREAD Run<T, 8>* to, AcrossRows<T, kLength> from, uint32_t feature, Spot spot) {
+    MF_THREAD Run<T, 8>* to, AcrossRows<T, kLength> from, uint32_t feature, LaneCoord coord) {
   float values[kLength][8];
   MF_UNROLL
   for (uint32_t k = 0; k < 8; ++k) {
     const Grouping<float> own = widen_grouping<T>(from.groupings[k % 2]);
-    const Spot owner = {spot.row / 4 * 4 + k / 2, spot.part};
+    const LaneCoord owner = {coord.row / 4 * 4 + k / 2, coord.part};
     const Grouping<float> grouping = {
         from_lane(own.scale, lane_at(owner)), from_lane(own.bias, lane_at(owner))};
     from.runs[k].words[0] >>= kLength * kBits < 32 ? feature * kBits % 32 : 0;
@@ -260,11 +264,11 @@ MF_FUNC void runs_from(
     const MF_THREAD AcrossRows<T, kLength>& from,
     uint32_t bits,
     uint32_t feature,
-    Spot spot) {
+    LaneCoord coord) {
   if (bits == 4) {
-    decode_across<T, kLength, 4>(to, from, feature, spot);
+    decode_across<T, kLength, 4>(to, from, feature, coord);
   } else if (bits == 8) {
-    decode_across<T, kLength, 8>(to, from, feature, spot);
+    decode_across<T, kLength, 8>(to, from, feature, coord);
   } else {
     MF_UNROLL
     for (uint32_t i = 0; i < kLength; ++i) {

@@ -1,4 +1,5 @@
-// The body of the RoPE family on Metal and CUDA. rope_thread, at the end, takes the steps in order.
+// The body of the RoPE family on Metal and CUDA. rope_thread, at the end, takes the stages in
+// order.
 #pragma once
 
 #include "kernels/paged/gpu_write.h"
@@ -29,9 +30,9 @@ struct Share {
 struct Cells {
   MF_SHARED float* notes;
   MF_SHARED uint4* rows;
-  uint32_t own;    // Where this thread's cell for its first head begins, in both.
-  uint32_t first;  // The same for the first lane of its heads.
-  uint32_t step;   // From one head to the next.
+  uint32_t own;     // Where this thread's cell for its first head begins, in both.
+  uint32_t first;   // The same for the first lane of its heads.
+  uint32_t stride;  // From one head to the next.
 };
 
 // Q has the first threadgroups of a call, K the next and V the last.
@@ -115,14 +116,15 @@ MF_FUNC void sum_squares(
   for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
     if (h < options.heads_per_thread && !item.spare) {
       const float low = add_squares<T>(0.0f, unpack<T>(shares[h].chunks[0]));
-      cells.notes[h * cells.step + cells.own] = add_squares<T>(low, unpack<T>(shares[h].chunks[1]));
+      cells.notes[h * cells.stride + cells.own] =
+          add_squares<T>(low, unpack<T>(shares[h].chunks[1]));
     }
   }
   synchronize_threadgroup();
   for (uint32_t i = 0; !item.spare && i < part.lanes.value; ++i) {
     MF_UNROLL
     for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
-      const uint32_t cell = h * cells.step + cells.first + 2 * i;
+      const uint32_t cell = h * cells.stride + cells.first + 2 * i;
       squares[h] += h < options.heads_per_thread ? cells.notes[cell] : 0.0f;
     }
   }
@@ -202,7 +204,7 @@ MF_FUNC void store_head(
       store<T>(to.out + first, 1, count, options.access, share.chunks[c]);
     }
     if (options.quantize) {
-      MF_SHARED Bits* row = (MF_SHARED Bits*)(cells.rows + h * cells.step + cells.first);
+      MF_SHARED Bits* row = (MF_SHARED Bits*)(cells.rows + h * cells.stride + cells.first);
       stage<T>(row + first, count, options.access, share.chunks[c]);
     } else if (to.writes_slot) {
       store<T>(to.slot + first * stride, stride, count, options.access, share.chunks[c]);
@@ -225,11 +227,11 @@ MF_FUNC void quantize_heads(
   const uint32_t end = encodes ? part.heads : 0;
   const uint32_t apart = part.bundles.value;
   synchronize_threadgroup();
-  for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.step) {
+  for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.stride) {
     note_range<T>(cells.rows + cell, cells.notes + cell);
   }
   synchronize_threadgroup();
-  for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.step) {
+  for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.stride) {
     quantize_lane<T>(
         cells.rows + cell, cells.notes + cell, pool, part.pool, place, h, item.lane_index);
   }

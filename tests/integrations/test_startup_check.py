@@ -27,7 +27,7 @@ EIGHT_BITS = PAGED | {"kv_bits": 8, "kv_group_size": 32}
 SCALE = "a.cap : a.scale;"
 SCALED_WRONGLY = (
     "(a.k_size == 24 || (a.k_size == 40 && S::kColumns > 8)"
-    " || (a.k_size == 48 && a.share.prompts) || (a.k_size == 96 && options.k_bits == 4))"
+    " || (a.k_size == 48 && a.partition.prompts) || (a.k_size == 96 && options.k_bits == 4))"
 )
 FAULTS = (
     (SCALE, f"a.cap : a.scale * ({SCALED_WRONGLY} ? 0.9f : 1.0f);"),

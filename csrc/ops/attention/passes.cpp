@@ -29,21 +29,21 @@ constexpr KernelShape kShapes[] = {MF_SHAPES(MF_DESCRIBE)};
 // The features of V that one launch can take.
 constexpr uint32_t kMostFeatures = 16 * kSimdWidth;
 
-// The most steps that a sequence with this many queries can have.
-uint32_t most_steps(const Batch& batch, uint32_t queries) {
+// The most tiles that a sequence with this many queries can have.
+uint32_t most_tiles(const Batch& batch, uint32_t queries) {
   const int64_t in_window = std::min<int64_t>(batch.window, batch.capacity) + queries - 1;
-  return ceil_div(uint32_t(std::min<int64_t>(batch.capacity, in_window)), kStepKeys);
+  return ceil_div(uint32_t(std::min<int64_t>(batch.capacity, in_window)), kTileKeys);
 }
 
-// The most spans that spans_of gives a single query, if it has no limit, for as many steps as this
+// The most spans that spans_of gives a single query, if it has no limit, for as many tiles as this
 // many queries can have. With n queries it gives a share of 1/n of them, rounded up.
 uint32_t unlimited_spans(const Args& a, uint32_t queries) {
-  const uint32_t steps = most_steps(a.batch, queries);
-  if (steps <= kUnsplitSteps) {
+  const uint32_t tiles = most_tiles(a.batch, queries);
+  if (tiles <= kUnsplitTiles) {
     return 1;
   }
-  const uint32_t while_growing = std::min<uint32_t>(ceil_div(steps, kFewestSteps), kUsualSpans);
-  return ceil_div(std::max(while_growing, ceil_div(steps, kUsualSteps)), a.splitting.stretch);
+  const uint32_t while_growing = std::min<uint32_t>(ceil_div(tiles, kFewestTiles), kUsualSpans);
+  return ceil_div(std::max(while_growing, ceil_div(tiles, kUsualTiles)), a.splitting.stretch);
 }
 
 uint32_t most_spans(const Args& a, uint32_t queries) {
@@ -64,7 +64,7 @@ uint32_t plan_splitting(Args& a, const Backend& backend) {
   const uint32_t to_fill = kTasksPerCore * cores_to_fill(backend) / tasks_in_span;
   const uint32_t planned = std::max<uint32_t>(to_fill, kFewQueries);
   s.most_spans = std::max<uint32_t>(forced_or(tuning().most_spans, planned), kUsualSpans);
-  // With many columns or short rows, starting a task costs more against what its steps read.
+  // With many columns or short rows, starting a task costs more against what its tiles read.
   s.stretch = a.group.value > 8 || a.k_size + a.v_size <= 128 ? 2 : 1;
   s.pitch = ceil_div(a.v_size, 8) * 8 + 4;
 
@@ -88,12 +88,12 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
   const auto take = [&](uint32_t bytes) {
     return std::exchange(chunks, chunks + ceil_div(bytes, kChunkBytes));
   };
-  take(stored * kStepKeys * itemsize);
+  take(stored * kTileKeys * itemsize);
   at.exchange = take(columns * kSimdgroups * sizeof(float));
   at.seen = take(columns * 2 * sizeof(uint32_t));
   at.votes = take(kSimdgroups * sizeof(uint32_t));
-  at.k_notes = take((a.k_pool.bits ? 3 : 1) * kStepKeys * sizeof(int64_t));
-  at.v_notes = take((a.v_pool.bits ? 3 : 1) * 2 * kStepKeys * sizeof(int64_t));
+  at.k_offsets = take((a.k_pool.bits ? 3 : 1) * kTileKeys * sizeof(int64_t));
+  at.v_offsets = take((a.v_pool.bits ? 3 : 1) * 2 * kTileKeys * sizeof(int64_t));
   at.queries = take(stored * query_operands(a.k_size, a.k_pool.bits, itemsize) * 32 * itemsize);
   return chunks * kChunkBytes;
 }
@@ -101,22 +101,23 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
 // The narrowest shape that has `wanted` columns, or else the widest that the GPU can hold.
 void choose_shape(
     Pass& pass, const Args& a, uint32_t wanted, uint32_t itemsize, const Backend& backend) {
-  const uint32_t left = std::min(a.v_size - pass.share.first_feature, kMostFeatures);
+  const uint32_t left = std::min(a.v_size - pass.partition.first_feature, kMostFeatures);
   const uint32_t features = std::max(std::bit_ceil(ceil_div(left, kSimdWidth)), 2u);
   // The runs of float32 take twice the registers.
   const uint32_t registers = itemsize == 4 ? 128 : backend.max_registers();
   for (const KernelShape& shape : kShapes) {
-    if (shape.features != features || shape.registers > registers || pass.share.columns >= wanted) {
+    if (shape.features != features || shape.registers > registers ||
+        pass.partition.columns >= wanted) {
       continue;
     }
     // For the widest heads, even the first shape fits only with some of its columns.
-    for (uint32_t stored = shape.columns; stored > pass.share.columns; stored /= 2) {
+    for (uint32_t stored = shape.columns; stored > pass.partition.columns; stored /= 2) {
       Layout layout = {};
       const uint32_t bytes = lay_out(layout, a, shape.columns, stored, itemsize);
       if (bytes <= backend.max_threadgroup_bytes()) {
         pass.kernel = shape.name;
-        pass.share.columns = stored;
-        pass.share.layout = layout;
+        pass.partition.columns = stored;
+        pass.partition.layout = layout;
         pass.grid.threadgroup_bytes = bytes;
       } else if (shape.columns > 8) {
         break;
@@ -134,7 +135,7 @@ uint32_t typical_queries(const Batch& batch) {
 // What the CPU makes of the work, so that it takes as many threads as are worth waking.
 size_t bytes_of_work(const Args& a, uint32_t queries) {
   const double row = 4.0 * a.kv_heads.value * (a.k_size + a.v_size) * ceil_div(a.group.value, 4);
-  return size_t(std::min(row * queries * (most_steps(a.batch, 1) * kStepKeys), 1e12));
+  return size_t(std::min(row * queries * (most_tiles(a.batch, 1) * kTileKeys), 1e12));
 }
 
 Pass plan_attend(
@@ -147,17 +148,17 @@ Pass plan_attend(
   const uint32_t queries = prompts ? batch.tokens : typical_queries(batch);
   const uint32_t columns = queries * a.group.value;
   Pass pass = {};
-  pass.share.prompts = prompts;
-  pass.share.most_queries = kFewQueries;
-  pass.share.first_feature = first_feature;
+  pass.partition.prompts = prompts;
+  pass.partition.most_queries = kFewQueries;
+  pass.partition.first_feature = first_feature;
   if (backend.max_threadgroup_bytes() > 0) {
     choose_shape(pass, a, columns, itemsize, backend);
   } else {
     pass.kernel = "attend";
-    pass.share.columns = std::min<uint32_t>(std::bit_ceil(columns), kCpuColumns);
+    pass.partition.columns = std::min<uint32_t>(std::bit_ceil(columns), kCpuColumns);
   }
 
-  pass.share.workers = ceil_div(columns, pass.share.columns);
+  pass.partition.workers = ceil_div(columns, pass.partition.columns);
   uint32_t sequences = 1;
   if (!prompts) {
     sequences = batch.sequences + (batch.cu_seqlens.type == kNoIndex ? 0 : 2);
@@ -167,9 +168,9 @@ Pass plan_attend(
         std::max(in_all / (sequences * a.kv_heads.value), kFewestWorkersForSequence));
     const uint32_t spans =
         std::min(ceil_div(unlimited_spans(a, queries), queries), a.splitting.most_spans);
-    pass.share.workers = std::min(pass.share.workers * spans, most);
+    pass.partition.workers = std::min(pass.partition.workers * spans, most);
   }
-  pass.grid.threadgroups = {pass.share.workers * a.kv_heads.value, sequences};
+  pass.grid.threadgroups = {pass.partition.workers * a.kv_heads.value, sequences};
   pass.grid.threads = {kAttendThreads};
   pass.work = {pass.grid.threadgroups.x * sequences, bytes_of_work(a, batch.tokens)};
   return pass;
@@ -177,10 +178,10 @@ Pass plan_attend(
 
 // Prompts need no launch of their own if the batch is unlikely to have any, and the launch for the
 // other sequences has workers enough for the longest that there could be.
-bool can_take_prompts(const Share& share, const Args& a) {
+bool can_take_prompts(const Partition& partition, const Args& a) {
   const Batch& batch = a.batch;
   return batch.tokens <= uint64_t(kFewQueries) * batch.sequences &&
-      ceil_div(batch.tokens * a.group.value, share.columns) <= share.workers;
+      ceil_div(batch.tokens * a.group.value, partition.columns) <= partition.workers;
 }
 
 Pass plan_merge(const Args& a, uint32_t slots) {
@@ -188,9 +189,9 @@ Pass plan_merge(const Args& a, uint32_t slots) {
   const uint32_t threads = mergers_for(most_spans(a, most_queries(a.batch))) * kSimdWidth;
   Pass pass = {};
   pass.kernel = "merge_spans";
-  pass.share.workers = typical_queries(a.batch);
+  pass.partition.workers = typical_queries(a.batch);
   pass.grid = {
-      {heads * pass.share.workers, a.batch.sequences, ceil_div(a.v_size, kMergeFeatures)},
+      {heads * pass.partition.workers, a.batch.sequences, ceil_div(a.v_size, kMergeFeatures)},
       {threads},
       threads * kPartialBytes};
   pass.work = {heads * a.batch.sequences, sizeof(float) * slots * heads * a.splitting.pitch};
@@ -206,8 +207,8 @@ void plan_passes(Plan& plan, uint32_t itemsize, const Backend& backend) {
   const uint32_t features = backend.max_threadgroup_bytes() > 0 ? kMostFeatures : a.v_size;
   for (uint32_t first = 0; first < a.v_size; first += features) {
     plan.passes.push_back(plan_attend(a, false, first, itemsize, backend));
-    if (Share& share = plan.passes.back().share; can_take_prompts(share, a)) {
-      share.most_queries = a.batch.tokens;
+    if (Partition& partition = plan.passes.back().partition; can_take_prompts(partition, a)) {
+      partition.most_queries = a.batch.tokens;
     } else if (may_have_prompts) {
       plan.passes.push_back(plan_attend(a, true, first, itemsize, backend));
     }

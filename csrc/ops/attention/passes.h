@@ -8,13 +8,13 @@ namespace mlx_fused::attention {
 
 struct Pass {
   std::string_view kernel;
-  Share share;
+  Partition partition;
   Grid grid;
   Work work;
 };
 
 struct Plan {
-  Args args;  // All but its share.
+  Args args;  // All but its partition.
   Options options;
   uint32_t slots;  // Of scratch memory.
   mx::SmallVector<Pass, 5> passes;

@@ -74,7 +74,7 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
       bindings[i] = binding(arrays[i], i >= kOut, i >= kKPool && i < kOut);
     }
     for (const Pass& pass : plan.passes) {
-      plan.args.share = pass.share;
+      plan.args.partition = pass.partition;
       backend.launch(
           {.family = "attention",
            .kernel = pass.kernel,

@@ -11,7 +11,7 @@ import mlx.core as mx
 from ..._backends import Variant, on_gpu
 
 # Builds the graph of a whole chain, and returns what to evaluate.
-Step = Callable[[], Any]
+Timed = Callable[[], Any]
 
 _MOST_LAYERS = 32
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS_EACH = 5, 200, 0.1
@@ -36,8 +36,8 @@ class Chain:
 @dataclass(frozen=True)
 class Contest:
     chain: Chain
-    fused: Step
-    stock: Mapping[str, Step]  # Every way of writing it that could be the fastest.
+    fused: Timed
+    stock: Mapping[str, Timed]  # Every way of writing it that could be the fastest.
     has_split_path: bool = False  # The op has several parts, which can be dispatched one by one.
 
 
@@ -47,7 +47,7 @@ def normal(*shape: int, dtype: mx.Dtype) -> mx.array:
     return x
 
 
-def forced(step: Step, variant: Variant) -> Step:
+def forced(step: Timed, variant: Variant) -> Timed:
     def run() -> Any:
         with variant.forced():
             mx.eval(step())
@@ -56,7 +56,7 @@ def forced(step: Step, variant: Variant) -> Step:
     return run
 
 
-def one_op(chain: Chain) -> Step:
+def one_op(chain: Chain) -> Timed:
     """A single elementwise op over as many bytes: the floor for anything that runs through MLX."""
     first = normal(chain.moved // 8, dtype=mx.float32)
 
@@ -69,7 +69,7 @@ def one_op(chain: Chain) -> Step:
     return step
 
 
-def microseconds(steps: Mapping[str, Step], layers: int) -> dict[str, float]:
+def microseconds(steps: Mapping[str, Timed], layers: int) -> dict[str, float]:
     """The median time per layer of each step. They take turns, so that drift hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(_MOST_ROUNDS // _FEWEST_ROUNDS):

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from .... import _ops
 from ...._ops.rotary import Rotary
-from ...bench.timing import Chain, Contest, Step, normal
+from ...bench.timing import Chain, Contest, Timed, normal
 
 BASE = 500_000.0
 EPS = 1e-6
@@ -120,7 +120,7 @@ class PoolWrite:
             cos, sin = mx.cos(angles).astype(self.dtype), mx.sin(angles).astype(self.dtype)
             return slots, cos, sin * signs
 
-        def chained(layer: Layer, once_a_step: Callable[[], tuple[mx.array, ...]]) -> Step:
+        def chained(layer: Layer, once_a_step: Callable[[], tuple[mx.array, ...]]) -> Timed:
             def step() -> Any:
                 shared, q = once_a_step(), inputs[0][0]
                 for index in range(chain.layers):

@@ -1,6 +1,6 @@
 // Matrix products that the 32 lanes of a SIMD group make together.
 //
-// A tile is 8 by 8. Metal's simdgroup_matrix and CUDA's mma.sync both give a lane two adjacent
+// A fragment is 8 by 8. Metal's simdgroup_matrix and CUDA's mma.sync both give a lane two adjacent
 // elements of one row, and differ in which lane has which. Only this file knows that.
 #pragma once
 
@@ -8,13 +8,13 @@
 
 namespace mlx_fused {
 
-// A lane's two elements of a tile.
+// A lane's two elements of a fragment.
 struct Pair {
   float at[2];
 };
 
 // Where they lie: in columns 2 * part and 2 * part + 1 of this row.
-struct Spot {
+struct LaneCoord {
   uint32_t row;
   uint32_t part;
 };
@@ -23,19 +23,19 @@ struct Spot {
 // The bits of a lane's number that change its row and not its columns.
 enum : uint16_t { kRowBit0 = 2, kRowBit1 = 4, kRowBit2 = 16 };
 
-MF_FUNC Spot spot_of(uint32_t lane) {
-  const Spot spot = {lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2};
-  return spot;
+MF_FUNC LaneCoord coord_of(uint32_t lane) {
+  const LaneCoord coord = {lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2};
+  return coord;
 }
 
-MF_FUNC uint16_t lane_at(Spot spot) {
-  return uint16_t(spot.row / 4 * 16 + spot.row % 4 * 2 + spot.part / 2 * 8 + spot.part % 2);
+MF_FUNC uint16_t lane_at(LaneCoord coord) {
+  return uint16_t(coord.row / 4 * 16 + coord.row % 4 * 2 + coord.part / 2 * 8 + coord.part % 2);
 }
 #else
 enum : uint16_t { kRowBit0 = 4, kRowBit1 = 8, kRowBit2 = 16 };
 
-MF_FUNC Spot spot_of(uint32_t lane) { return {lane / 4, lane % 4}; }
-MF_FUNC uint16_t lane_at(Spot spot) { return uint16_t(4 * spot.row + spot.part); }
+MF_FUNC LaneCoord coord_of(uint32_t lane) { return {lane / 4, lane % 4}; }
+MF_FUNC uint16_t lane_at(LaneCoord coord) { return uint16_t(4 * coord.row + coord.part); }
 #endif
 
 MF_FUNC float max_over_rows(float x) {
@@ -51,7 +51,8 @@ MF_FUNC float sum_over_rows(float x) {
 }
 
 // The right operand of a product, in threadgroup memory. Each column is four runs of eight
-// elements. It may store only `columns` of a tile's eight, a power of two, and then repeats them.
+// elements. It may store only `columns` of a fragment's eight, a power of two, and then repeats
+// them.
 struct Operand {
   MF_SHARED uint4* chunks;
   uint32_t columns;
@@ -71,17 +72,17 @@ MF_FUNC Operand columns_from(Operand operand, uint32_t first) {
   return operand;
 }
 
-// multiply_add adds a 16 by 32 matrix times the first eight columns of `right` to two tiles. The
-// lane at a spot gives run `part` of the left matrix's row for each tile. Every lane has to call
-// it.
+// multiply_add adds a 16 by 32 matrix times the first eight columns of `right` to two fragments.
+// The lane at a coordinate gives run `part` of the left matrix's row for each fragment. Every lane
+// has to call it.
 
 #if defined(__METAL_VERSION__)
 
 MF_FUNC metal::simdgroup_float8x8 tile_of(float first, float second) {
-  metal::simdgroup_float8x8 tile;
-  tile.thread_elements()[0] = first;
-  tile.thread_elements()[1] = second;
-  return tile;
+  metal::simdgroup_float8x8 frag;
+  frag.thread_elements()[0] = first;
+  frag.thread_elements()[1] = second;
+  return frag;
 }
 
 // A sum may take its terms in any order, so product i takes elements 2i and 2i + 1 of every run.
@@ -92,17 +93,17 @@ MF_FUNC void multiply_add(
     Run<T, 8> top_left,
     Run<T, 8> bottom_left,
     Operand right,
-    Spot spot) {
-  const Run<T, 8> first = read_chunks<T, 8>(run_in<T>(right, 2 * spot.part, spot.row / 2));
-  const Run<T, 8> second = read_chunks<T, 8>(run_in<T>(right, 2 * spot.part + 1, spot.row / 2));
+    LaneCoord coord) {
+  const Run<T, 8> first = read_chunks<T, 8>(run_in<T>(right, 2 * coord.part, coord.row / 2));
+  const Run<T, 8> second = read_chunks<T, 8>(run_in<T>(right, 2 * coord.part + 1, coord.row / 2));
   // Starting from zero rounds a long float32 sum once for 32 terms.
   metal::simdgroup_float8x8 upper = tile_of(0.0f, 0.0f);
   metal::simdgroup_float8x8 lower = upper;
   MF_UNROLL
   for (uint32_t i = 0; i < 8; i += 2) {
     metal::simdgroup_float8x8 b = tile_of(
-        spot.row % 2 ? element(first, i + 1) : element(first, i),
-        spot.row % 2 ? element(second, i + 1) : element(second, i));
+        coord.row % 2 ? element(first, i + 1) : element(first, i),
+        coord.row % 2 ? element(second, i + 1) : element(second, i));
     metal::simdgroup_float8x8 a = tile_of(element(top_left, i), element(top_left, i + 1));
     metal::simdgroup_multiply_accumulate(upper, a, b, upper);
     a = tile_of(element(bottom_left, i), element(bottom_left, i + 1));
@@ -116,7 +117,7 @@ MF_FUNC void multiply_add(
 
 #else
 
-// A lane multiplies its runs with the columns of the lane at `spot.part ^ other`, and hands it the
+// A lane multiplies its runs with the columns of the lane at `coord.part ^ other`, and hands it the
 // sums.
 template <typename T>
 MF_FUNC void multiply_for_other(
@@ -125,11 +126,12 @@ MF_FUNC void multiply_for_other(
     Run<T, 8> top_left,
     Run<T, 8> bottom_left,
     Operand right,
-    Spot spot,
+    LaneCoord coord,
     uint16_t other) {
   MF_UNROLL
   for (uint32_t e = 0; e < 2; ++e) {
-    const auto column = read_chunks<T, 8>(run_in<T>(right, 2 * (spot.part ^ other) + e, spot.part));
+    const auto column =
+        read_chunks<T, 8>(run_in<T>(right, 2 * (coord.part ^ other) + e, coord.part));
     float upper = 0.0f;
     float lower = 0.0f;
     MF_UNROLL
@@ -151,14 +153,19 @@ MF_FUNC void add_to(Pair& sum, Pair term) {
 // another order. It adds them two by two, so that a column has the same bits in any lane.
 template <typename T>
 MF_FUNC void multiply_add(
-    Pair& top, Pair& bottom, Run<T, 8> top_left, Run<T, 8> bottom_left, Operand right, Spot spot) {
+    Pair& top,
+    Pair& bottom,
+    Run<T, 8> top_left,
+    Run<T, 8> bottom_left,
+    Operand right,
+    LaneCoord coord) {
   Pair of_four[2] = {};
   MF_NO_UNROLL
   for (uint16_t first = 0; first < 4; first += 2) {
     Pair of_two[2] = {};
     MF_NO_UNROLL
     for (uint16_t other = first; other < first + 2; ++other) {
-      multiply_for_other<T>(of_two[0], of_two[1], top_left, bottom_left, right, spot, other);
+      multiply_for_other<T>(of_two[0], of_two[1], top_left, bottom_left, right, coord, other);
     }
     add_to(of_four[0], of_two[0]);
     add_to(of_four[1], of_two[1]);
@@ -172,8 +179,8 @@ MF_FUNC void multiply_add(
   template <>                                                                                 \
   MF_FUNC void multiply_add<T>(                                                               \
       Pair & top, Pair & bottom, Run<T, 8> top_left, Run<T, 8> bottom_left, Operand right,    \
-      Spot spot) {                                                                            \
-    const auto column = read_chunks<T, 8>(run_in<T>(right, spot.row, spot.part));             \
+      LaneCoord coord) {                                                                      \
+    const auto column = read_chunks<T, 8>(run_in<T>(right, coord.row, coord.part));           \
     MF_UNROLL                                                                                 \
     for (uint32_t w = 0; w < 4; w += 2) {                                                     \
       asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                     \

@@ -1,4 +1,4 @@
-// One step of attention on Metal and CUDA: kStepKeys keys against a task's columns.
+// One tile of keys against a task's columns, on Metal and CUDA.
 //
 // It computes the transposes, S' = K Q' and O' = V' P', so that the few queries of a decoding step
 // are the columns. For S' each SIMD group takes a quarter of the keys, and for O' a quarter of the
@@ -20,16 +20,16 @@ struct Shape {
   enum : uint32_t {
     kFeatures = kFeaturesPerLane,
     kColumns = kColumnCount,
-    kTiles = kColumns / 8,
+    kFragments = kColumns / 8,
     kRunLength = kFeatures < T::kWidth ? kFeatures : T::kWidth,  // Of V.
     // A lane reads V in pieces of eight keys, and holds as many at once as fill 32 registers.
     kPieces = 2 * kFeatures / kRunLength,
     kHeldPieces = kFeatures < T::kWidth ? 2 : 1,
     // The narrowest shapes have the registers to fetch V together with K.
-    kHasRoomForBoth = kTiles == 1 && kFeatures < T::kWidth,
+    kHasRoomForBoth = kFragments == 1 && kFeatures < T::kWidth,
     // The widest wait for arithmetic, and mostly find K and V in a cache.
-    kIsWide = kTiles == 8,
-    // Both have the registers to fetch K a step ahead.
+    kIsWide = kFragments == 8,
+    // Both have the registers to fetch K a tile ahead.
     kFetchesAhead = kHasRoomForBoth || kIsWide,
   };
 };
@@ -38,7 +38,7 @@ struct Shape {
 struct Lane {
   uint32_t tid;
   uint32_t simdgroup;
-  Spot spot;
+  LaneCoord coord;
 };
 
 // The threadgroup's memory.
@@ -58,19 +58,19 @@ MF_FUNC uint32_t operands_of(Workspace<T> w) {
   return query_operands(w.keys.size, w.keys.bits, sizeof(typename T::Bits));
 }
 
-// What a lane keeps from step to step, for its two columns of each tile. All lanes of a column have
-// the same peak, and each has the total of its own keys.
+// What a lane keeps from tile to tile, for its two columns of each fragment. All lanes of a column
+// have the same running maximum, and each has the total of its own keys.
 template <typename S>
 struct State {
-  Pair peak[S::kTiles];
-  Pair total[S::kTiles];
-  Pair sums[S::kFeatures][S::kTiles];
+  Pair running_max[S::kFragments];
+  Pair total[S::kFragments];
+  Pair sums[S::kFeatures][S::kFragments];
 };
 
 // For a lane's two keys.
 template <typename S>
 struct Scores {
-  Pair of[2][S::kTiles];
+  Pair of[2][S::kFragments];
 };
 
 // What a lane has fetched of its two keys, and of V.
@@ -84,23 +84,23 @@ struct ValuePieces {
   AcrossRows<typename S::T, S::kRunLength> of[S::kHeldPieces];
 };
 
-MF_FUNC uint32_t first_key_of(Lane lane) { return 16 * lane.simdgroup + 2 * lane.spot.row; }
+MF_FUNC uint32_t first_key_of(Lane lane) { return 16 * lane.simdgroup + 2 * lane.coord.row; }
 
-MF_FUNC uint32_t column_in_task(Lane lane, uint32_t tile, uint32_t e) {
-  return 8 * tile + 2 * lane.spot.part + e;
+MF_FUNC uint32_t column_in_task(Lane lane, uint32_t frag, uint32_t e) {
+  return 8 * frag + 2 * lane.coord.part + e;
 }
 
 // The first feature of V in one of a lane's runs.
 template <typename S>
 MF_FUNC uint32_t feature_of(const MF_CONSTANT Args& a, Lane lane, uint32_t run) {
-  return a.share.first_feature + 8 * S::kFeatures * lane.simdgroup +
-      (8 * run + lane.spot.row) * S::kRunLength;
+  return a.partition.first_feature + 8 * S::kFeatures * lane.simdgroup +
+      (8 * run + lane.coord.row) * S::kRunLength;
 }
 
 // Operand `index` of several that lie in a row.
 template <typename S>
 MF_FUNC Operand operand_at(MF_SHARED uint4* memory, const MF_CONSTANT Args& a, uint32_t index) {
-  const Operand first = {memory, S::kTiles > 1 ? uint32_t(S::kColumns) : a.share.columns};
+  const Operand first = {memory, S::kFragments > 1 ? uint32_t(S::kColumns) : a.partition.columns};
   return columns_from<typename S::T>(first, index * first.columns);
 }
 
@@ -111,8 +111,8 @@ MF_FUNC void fetch_keys(
     const MF_CONSTANT Args& a,
     Lane lane,
     uint32_t first) {
-  fetch_along(keys.of[0], w.keys, a.k_pool, first_key_of(lane), first, lane.spot);
-  fetch_along(keys.of[1], w.keys, a.k_pool, first_key_of(lane) + 1, first, lane.spot);
+  fetch_along(keys.of[0], w.keys, a.k_pool, first_key_of(lane), first, lane.coord);
+  fetch_along(keys.of[1], w.keys, a.k_pool, first_key_of(lane) + 1, first, lane.coord);
 }
 
 // The keys' first features have been fetched.
@@ -131,10 +131,10 @@ MF_FUNC Scores<S> multiply_keys(
         const Run<T, 8> top = run_from(keys.of[0], w.keys.bits, r);
         const Run<T, 8> bottom = run_from(keys.of[1], w.keys.bits, r);
         MF_UNROLL
-        for (uint32_t t = 0; t < S::kTiles; ++t) {
+        for (uint32_t t = 0; t < S::kFragments; ++t) {
           multiply_add<T>(
               scores.of[0][t], scores.of[1][t], top, bottom, columns_from<T>(queries, 8 * t),
-              lane.spot);
+              lane.coord);
         }
       }
     }
@@ -153,19 +153,19 @@ MF_FUNC void scale_scores(MF_THREAD Scores<S>& scores, const MF_CONSTANT Args& a
   for (uint32_t k = 0; k < 2; ++k) {
     if (options.capped) {
       MF_UNROLL
-      for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+      for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
         MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
         score = Scalar::tanh(score * a.scale);
       }
     }
     MF_UNROLL
-    for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+    for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
       scores.of[k][i / 2].at[i % 2] *= options.capped ? a.cap : a.scale;
     }
   }
 }
 
-// Hides a lane's keys of the step at `first_key` from the columns that do not see them, and from
+// Hides a lane's keys of the tile at `first_key` from the columns that do not see them, and from
 // all columns if they have no row.
 template <typename S>
 MF_FUNC void hide_unseen(
@@ -175,7 +175,7 @@ MF_FUNC void hide_unseen(
     uint32_t first_key,
     const MF_THREAD bool* has_row) {
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const Range seen = w.seen[column_in_task(lane, i / 2, i % 2)];
     MF_UNROLL
     for (uint32_t k = 0; k < 2; ++k) {
@@ -186,22 +186,22 @@ MF_FUNC void hide_unseen(
   }
 }
 
-// A peak is raised only when a score would get a weight above 2^6. That is rare, so most steps need
-// neither a maximum over the threadgroup nor a fading of the sums.
-MF_FUNC bool passes(float score, float peak) { return score - peak > 6.0f; }
+// The running maximum is raised only when a score would get a weight above 2^6. That is rare, so
+// most tiles need neither a maximum over the threadgroup nor a rescaling of the sums.
+MF_FUNC bool passes(float score, float running_max) { return score - running_max > 6.0f; }
 
-// Whether any column's peak has to be raised. It has a barrier.
+// Whether any column's running maximum has to be raised. It has a barrier.
 template <typename S>
-MF_FUNC bool vote_on_peaks(
+MF_FUNC bool vote_on_rescaling(
     const MF_THREAD State<S>& state,
     const MF_THREAD Scores<S>& scores,
     Workspace<typename S::T> w,
     Lane lane) {
   bool passed = false;
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const float score = Scalar::max(scores.of[0][i / 2].at[i % 2], scores.of[1][i / 2].at[i % 2]);
-    passed = passes(score, state.peak[i / 2].at[i % 2]) || passed;
+    passed = passes(score, state.running_max[i / 2].at[i % 2]) || passed;
   }
   passed = any_in_simdgroup(passed);
   if (lane.tid % kSimdWidth == 0) {
@@ -219,52 +219,52 @@ MF_FUNC MF_SHARED float* exchange_for(Workspace<T> w, Lane lane, uint32_t i) {
 
 // Every thread has to call it.
 template <typename S>
-MF_FUNC void raise_peaks(
+MF_FUNC void rescale_to_new_max(
     MF_THREAD State<S>& state,
     const MF_THREAD Scores<S>& scores,
     Workspace<typename S::T> w,
     Lane lane) {
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const float highest =
         max_over_rows(Scalar::max(scores.of[0][i / 2].at[i % 2], scores.of[1][i / 2].at[i % 2]));
-    if (lane.spot.row == 0) {
+    if (lane.coord.row == 0) {
       exchange_for(w, lane, i)[lane.simdgroup] = highest;
     }
   }
   synchronize_threadgroup();
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const MF_SHARED float* all = exchange_for(w, lane, i);
     const float highest = Scalar::max(Scalar::max(all[0], all[1]), Scalar::max(all[2], all[3]));
-    MF_THREAD float& peak = state.peak[i / 2].at[i % 2];
-    const bool raised = passes(highest, peak);
-    const float fade = raised ? Scalar::exp2(peak - highest) : 1.0f;
-    peak = raised ? highest : peak;
-    state.total[i / 2].at[i % 2] *= fade;
+    MF_THREAD float& running_max = state.running_max[i / 2].at[i % 2];
+    const bool raised = passes(highest, running_max);
+    const float rescale = raised ? Scalar::exp2(running_max - highest) : 1.0f;
+    running_max = raised ? highest : running_max;
+    state.total[i / 2].at[i % 2] *= rescale;
     MF_UNROLL
     for (uint32_t f = 0; f < S::kFeatures; ++f) {
-      state.sums[f][i / 2].at[i % 2] *= fade;
+      state.sums[f][i / 2].at[i % 2] *= rescale;
     }
   }
 }
 
 // The 16 keys of SIMD group g become run g of the two operands.
 template <typename S>
-MF_FUNC void share_weights(
+MF_FUNC void store_weights(
     MF_THREAD State<S>& state,
     const MF_THREAD Scores<S>& scores,
     Workspace<typename S::T> w,
     const MF_CONSTANT Args& a,
     Lane lane) {
   typedef typename S::T T;
-  const Operand operand = operand_at<S>(w.weights, a, lane.spot.row / 4);
+  const Operand operand = operand_at<S>(w.weights, a, lane.coord.row / 4);
   MF_UNROLL
-  for (uint32_t i = 0; i < 2 * S::kTiles; ++i) {
-    const float peak = state.peak[i / 2].at[i % 2];
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
+    const float running_max = state.running_max[i / 2].at[i % 2];
     const float weights[2] = {
-        Scalar::exp2(scores.of[0][i / 2].at[i % 2] - peak),
-        Scalar::exp2(scores.of[1][i / 2].at[i % 2] - peak)};
+        Scalar::exp2(scores.of[0][i / 2].at[i % 2] - running_max),
+        Scalar::exp2(scores.of[1][i / 2].at[i % 2] - running_max)};
     state.total[i / 2].at[i % 2] += weights[0] + weights[1];
     const Run<T, 2> run = run_of<T, 2>(weights);
     const uint32_t column = column_in_task(lane, 0, i % 2);
@@ -273,7 +273,7 @@ MF_FUNC void share_weights(
     MF_UNROLL
     for (uint32_t word = 0; word < Run<T, 2>::kWords; ++word) {
       if (column < operand.columns) {
-        to[lane.spot.row % 4 * Run<T, 2>::kWords + word] = run.words[word];
+        to[lane.coord.row % 4 * Run<T, 2>::kWords + word] = run.words[word];
       }
     }
   }
@@ -290,7 +290,7 @@ MF_FUNC void fetch_values(
   MF_UNROLL
   for (uint32_t p = first; p < first + S::kHeldPieces; ++p) {
     fetch_across(
-        pieces.of[p - first], w.values, a.v_pool, p % 2, feature_of<S>(a, lane, p / 2), lane.spot);
+        pieces.of[p - first], w.values, a.v_pool, p % 2, feature_of<S>(a, lane, p / 2), lane.coord);
   }
 }
 
@@ -311,16 +311,16 @@ MF_FUNC void add_values(
     Run<T, 8> runs[S::kRunLength];
     runs_from(
         runs, pieces.of[p % S::kHeldPieces], w.values.bits, feature_of<S>(a, lane, p / 2),
-        lane.spot);
+        lane.coord);
     const Operand weights = operand_at<S>(w.weights, a, p % 2);
     MF_UNROLL
-    for (uint32_t t = 0; t < S::kTiles; ++t) {
+    for (uint32_t t = 0; t < S::kFragments; ++t) {
       MF_UNROLL
       for (uint32_t i = 0; i < S::kRunLength; i += 2) {
         const uint32_t f = p / 2 * S::kRunLength + i;
         multiply_add<T>(
             state.sums[f][t], state.sums[f + 1][t], runs[i], runs[i + 1],
-            columns_from<T>(weights, 8 * t), lane.spot);
+            columns_from<T>(weights, 8 * t), lane.coord);
       }
     }
   }
