@@ -7,15 +7,17 @@ from . import _extension as _extension
 from . import moe, sglang
 from ._backends import register_library
 from ._build import VERSION as __version__
-from ._integrations.mlx_lm import accelerate, restore
+from ._integrations.mlx_lm import PrefixCache, accelerate, cache_stats, restore, to_paged
 from ._ops import append_kv, copy_blocks, locate_tokens, paged_attention, rope, rope_pool_fused
 from ._ops.rotary import Rotary
 
 __all__ = [
+    "PrefixCache",
     "Rotary",
     "__version__",
     "accelerate",
     "append_kv",
+    "cache_stats",
     "copy_blocks",
     "locate_tokens",
     "moe",
@@ -25,4 +27,5 @@ __all__ = [
     "rope",
     "rope_pool_fused",
     "sglang",
+    "to_paged",
 ]

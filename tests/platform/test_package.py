@@ -97,7 +97,8 @@ def test_only_the_interface_is_public():
         "rope",
         "rope_pool_fused",
     }
-    others = {"Rotary", "accelerate", "moe", "register_library", "restore", "sglang"}
+    others = {"Rotary", "moe", "register_library", "sglang"}
+    others |= {"PrefixCache", "accelerate", "cache_stats", "restore", "to_paged"}
     assert public(mlx_fused) == ops | others
     assert public(mlx_fused.moe) == {"silu_mul", "weighted_sum", "weighted_sum_rms_norm"}
     assert public(mlx_fused.sglang) == {"install"}

@@ -126,9 +126,12 @@ bool has_running_writes(nb::handle layers) {
   return false;
 }
 
-// The pool that a pending growth would copy, or else `pool` itself.
-mx::array before_growth(const mx::array& pool) {
-  return is_pending(pool) && is_named(pool, "Concatenate") ? pool.inputs()[0] : pool;
+// The number of elements in the array that `x` is a pending slice of, or else in `x` itself.
+size_t size_before_slicing(const mx::array& x) {
+  if (is_pending(x) && (is_named(x, "ExpandDims") || is_named(x, "Reshape"))) {
+    return size_before_slicing(x.inputs()[0]);
+  }
+  return is_pending(x) && is_named(x, "Slice") ? x.inputs()[0].size() : x.size();
 }
 
 bool is_same_array(const mx::array& a, const mx::array& b) { return a.id() == b.id(); }
@@ -144,7 +147,7 @@ void define_paged_cache(nb::module_& module) {
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("count_pending_writes", count_pending_writes);
   module.def("has_running_writes", has_running_writes);
-  module.def("before_growth", before_growth);
+  module.def("size_before_slicing", size_before_slicing);
   module.def("is_same_array", is_same_array);
   module.def("is_pending", is_pending);
   module.def("is_unused", is_unused);

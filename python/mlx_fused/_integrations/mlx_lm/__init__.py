@@ -7,14 +7,17 @@ from typing import Any
 
 from ..._extension import ext
 from . import hooks
+from .paged.api import cache_stats, to_paged
 from .paged.batches import Batching
-from .paged.model import Pager, pagers_in, read_format
+from .paged.budget import Budget, weight_bytes
+from .paged.model import Pager, check_memory, pagers_in, read_format
+from .paged.prefixes import PrefixCache
 from .report import Launches, Report
 from .snapshot import Snapshot
 from .startup import Gate
 from .trial import Outcome, try_models
 
-__all__ = ["Report", "accelerate", "restore"]
+__all__ = ["PrefixCache", "Report", "accelerate", "cache_stats", "restore", "to_paged"]
 
 
 def _modules(op: str, model: Any) -> dict[str, Any]:
@@ -47,6 +50,7 @@ def accelerate(
     paged: bool = False,
     kv_bits: int | None = None,
     kv_group_size: int = 64,
+    kv_memory: int | None = None,
     tune: bool = True,
 ) -> Report:
     """Speed up what an mlx-lm model does between its QKV projections and its output projections.
@@ -67,6 +71,9 @@ def accelerate(
             sliding-window ones. A batch then has no padding, and copies of a cache share memory.
         kv_bits: 4 or 8, to quantize the pools. Needs ``paged``.
         kv_group_size: 32, 64 or 128: how many features share a scale. It must divide the head size.
+        kv_memory: The most bytes that the pools and kept recurrent states may take, while they grow
+            too. Needs ``paged``. The default leaves room on the device for the weights and for a
+            prompt's work. A step that cannot fit raises a ``MemoryError`` and writes nothing.
         tune: On a GPU, time each kernel that stock MLX can stand in for, and leave out one that is
             clearly slower. ``False`` takes the built-in choices.
 
@@ -78,10 +85,12 @@ def accelerate(
         has the times and the choices.
 
     Raises:
-        ValueError: An option is wrong, or ``kv_bits`` is given and no layer can be paged.
+        ValueError: An option is wrong, or ``kv_bits`` or ``kv_memory`` is given and no layer can
+            be paged.
     """
     named = _modules("accelerate", model)
     format = read_format(paged, kv_bits, kv_group_size)
+    check_memory(paged, kv_memory)
     if not isinstance(tune, bool):
         raise TypeError(f"[accelerate] tune must be a bool, but got {type(tune).__name__}.")
     if not find_spec("mlx_lm"):
@@ -96,20 +105,26 @@ def accelerate(
         if gate.check_and_time(tune):
             outcomes = try_models(named, gate, make_pager)
         report = _report(named, outcomes, paged, gate)
-        if format and not report.paged:
+        if (format or kv_memory) and not report.paged:
+            name = "kv_bits" if format else "kv_memory"
             why = next(iter(report.not_paged.values()), "it has no attention module")
-            raise ValueError(f"[accelerate] kv_bits needs a layer that can be paged, but {why}")
+            raise ValueError(f"[accelerate] {name} needs a layer that can be paged, but {why}")
         for outcome in outcomes:
             batching = Batching.ONE_AT_A_TIME if outcome.no_batches else Batching.UNPADDED
             owner = hooks.Owner(cache(gate.judge), None, batching if paged else Batching.STOCK)
             for path in outcome.hooked:
                 hooks.hook(named[path], owner)
-        for path in named.keys() & {outcome.paged_by for outcome in outcomes}:
-            # With the same options, new caches can still join those that are in use.
-            keeps = path in pagers and pagers[path].format == format
-            pager = pagers[path] if keeps else Pager(format)
-            pager.stores.admit = gate.require_pools
-            hooks.page(named[path], pager)
+        budget = next((one.stores.budget for one in pagers.values()), Budget())
+        for outcome in outcomes:
+            if (maker := outcome.paged_by) is not None:
+                # With the same options, new caches can still join those that are in use.
+                keeps = maker in pagers and pagers[maker].format == format
+                stores = (pager := pagers[maker] if keeps else Pager(format)).stores
+                stores.admit, stores.footprint = gate.require_pools, outcome.footprint
+                stores.budget = budget
+                hooks.page(named[maker], pager)
+        if report.paged:
+            budget.set_limit(kv_memory and int(kv_memory), weight_bytes(model))
         on_failure.pop_all()
     return report
 

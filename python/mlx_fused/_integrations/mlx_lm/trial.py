@@ -13,6 +13,7 @@ from . import hooks
 from .observer import Observer, Verdict, children_of, looks_like_attention, not_run
 from .paged.batches import raised, why_no_batches
 from .paged.model import Pager
+from .paged.store import Footprint
 from .snapshot import Snapshot
 from .startup import Gate
 
@@ -27,6 +28,7 @@ class Outcome:
     verdicts: dict[str, Verdict]
     hooked: Collection[str] = ()
     paged_by: str | None = None  # The path of the module whose make_cache has to page.
+    footprint: Footprint = field(default_factory=Footprint)
     no_batches: str | None = None  # Why its sequences have to run one at a time.
     rules: Mapping[str, int] = field(default_factory=dict)
     launches: tuple[int, int] = (0, 0)
@@ -88,8 +90,11 @@ class _Trial:
                 observer.begin_step(is_first=number == 0)
                 outputs.append(model(mx.array([[0]]), cache=cache))
             observer.launches = ext.count_launches(outputs) - ext.count_launches(outputs[:-1])
+            if not pager:
+                return None
+            pager.measure(cache, _STEPS)
             hook_all(hooks.Owner())
-            return why_no_batches(model, cache, pager.page(self._make_cache())) if pager else None
+            return why_no_batches(model, cache, pager.page(self._make_cache()))
 
     def outcome(self, gate: Gate, make_pager: Callable[[], Pager] | None) -> Outcome:
         inside = [p for p in self.named if _contains(self.path, p)]
@@ -105,6 +110,7 @@ class _Trial:
             try:
                 outcome.no_batches = self._run(hooked, ours, gate, pager := make_pager())
                 outcome.paged_by = self.maker if pager.has_paged else None
+                outcome.footprint = pager.stores.footprint
             except Exception as error:  # It is tried with its own caches instead.
                 no_pools = raised("a paged trial step", error)
                 ours = Observer(self.named, stock.layers)

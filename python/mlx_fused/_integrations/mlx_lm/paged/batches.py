@@ -64,7 +64,7 @@ def why_no_batches(model: Any, used: Any, unused: Any) -> str | None:
     return None
 
 
-def _is_recurrent(cache: Any) -> bool:
+def is_recurrent(cache: Any) -> bool:
     return not hasattr(cache, "update_and_fetch")
 
 
@@ -75,11 +75,11 @@ def must_part(paged: list[PagedKVCache], others: list[Any], batching: Batching) 
     """
     if not paged:
         is_padded = any(getattr(cache, "lengths", None) is not None for cache in others)
-        return is_padded and all(map(_is_recurrent, others))
+        return is_padded and all(map(is_recurrent, others))
     batch = paged[0]._batch
     if batching is Batching.ONE_AT_A_TIME:
         return batch.is_ragged
-    if not any(map(_is_recurrent, others)):
+    if not any(map(is_recurrent, others)):
         return False
     return batch.quotas is not None or len({one.length == 0 for one in batch.sequences}) > 1
 
@@ -94,7 +94,7 @@ def _row(cache: Any, index: int, is_new: bool) -> Any:
         return type(cache)(*_row(cache.caches, index, is_new))
     if not hasattr(type(cache), "is_trimmable"):
         return cache
-    if not _is_recurrent(cache):
+    if not is_recurrent(cache):
         raise ValueError(
             f"[accelerate] This model's sequences have to run one at a time, which a batch with "
             f"both paged caches and a {type(cache).__name__} cannot. Give it one prompt at a time."

@@ -11,14 +11,22 @@ from collections import deque
 BLOCK_SIZE = 16
 
 
-class Block:
-    """Each slot is written once. `filled` counts those that are spoken for."""
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
-    __slots__ = ("__weakref__", "filled", "number")
+
+class Block:
+    """Each slot is written once. `filled` counts those that are spoken for.
+
+    `previous` keeps the blocks that a window has passed, until a prefix cache takes them over.
+    """
+
+    __slots__ = ("__weakref__", "filled", "number", "previous")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.filled = 0
+        self.previous: Block | None = None
 
 
 class _Holder(weakref.ref[Block]):
@@ -57,6 +65,14 @@ class Allocator:
         holder = self._holders[block.number] = _Holder(block, self._dropped.append)
         holder.number = block.number
         return block
+
+    def unlink(self) -> bool:
+        """Lets go of the blocks that windows have passed. Returns whether any became free."""
+        used = self.used
+        for holder in self._holders:
+            if holder and (block := holder()):
+                block.previous = None
+        return self.used < used
 
     def plan_moves(self, limit: int) -> list[tuple[Block, Block]]:
         """Each block from `limit` on, and a spare one before it. `limit` is at least `used`."""

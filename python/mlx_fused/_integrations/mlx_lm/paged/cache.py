@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from ...._extension import ext
 from . import dense
 from .indices import Append, layout_of, upload
 from .pools import Format
-from .sequences import Batch, Sequence
+from .sequences import Batch, Row, Sequence
 from .store import Store
 
 
@@ -25,15 +26,15 @@ class _Unsaved:
 
 _UNSAVED = _Unsaved()
 
-_MIXED = (
+MIXED = (
     "A batch cannot have both paged caches and others, or those of two models or two calls of "
     "accelerate with different options"
 )
 
 _READ_ONLY = "The keys and values of a paged cache cannot be assigned"
 
-# A step of a few tokens, up to this many, may be verifying drafts.
-_MOST_DRAFTS = 64
+# True while mlx-lm's LRUPromptCache asks whether a cache can be trimmed. It means by any amount.
+MAY_TRIM_FAR = ContextVar("may_trim_far", default=False)
 
 
 class PagedKVCache:
@@ -44,7 +45,6 @@ class PagedKVCache:
         self._layer = layer
         self._batch = batch or store.ledger.batch([Sequence()])
         self._append: Append | None = None  # The one that made the batch, if one did.
-        self._may_have_drafts = False
         self._lent: dict[int, tuple[mx.array, mx.array]] = {}  # Each beside a second handle.
 
     # What a model uses.
@@ -89,7 +89,6 @@ class PagedKVCache:
         with store.lock:
             append, gathers = store.write(self._layer, self._batch, keys, values)
             self._store, self._batch, self._append = store, append.advance.batch, append
-            self._may_have_drafts = 1 < append.advance.tokens <= _MOST_DRAFTS
         return gathers
 
     def _store_for(self, keys: mx.array, values: mx.array) -> tuple[Store, mx.array, mx.array]:
@@ -173,9 +172,12 @@ class PagedKVCache:
 
     @property
     def nbytes(self) -> int:
-        """Of the blocks that it holds. Each holder of a shared block counts it."""
+        """Of the blocks that it holds. Another cache that holds one of them counts it too."""
         pools: Any = tree_flatten(self._store.pools.layers.get(self._layer, ()))
-        blocks = sum(len(one.row.blocks) for one in self._batch.sequences)
+        batch = self._batch
+        if "blocks" not in batch.memo:
+            batch.memo["blocks"] = len(set(chain(*(one.row.blocks for one in batch.sequences))))
+        blocks: int = batch.memo["blocks"]
         return blocks * sum(x.nbytes // len(x) for _, x in pools)
 
     def size(self) -> int:
@@ -185,8 +187,10 @@ class PagedKVCache:
         return not any(one.length for one in self._batch.sequences)
 
     def is_trimmable(self) -> bool:
-        """mlx-lm does not say by how much. A window that has freed blocks has only drafts left."""
-        return self._may_have_drafts or not any(one.start for one in self._batch.sequences)
+        """mlx-lm does not say by how much. A window has its margin, and `trim` refuses more."""
+        if not MAY_TRIM_FAR.get():
+            return True
+        return not any(one.start or one.first for one in self._batch.sequences)
 
     def trim(self, n: int) -> int:
         batch = self._batch
@@ -200,7 +204,6 @@ class PagedKVCache:
             if ("trimmed", n) not in batch.memo:  # The other layers are about to ask the same.
                 batch.memo["trimmed", n] = [one.trimmed(n) for one in batch.sequences]
             self._become(batch.memo["trimmed", n], batch.is_ragged)
-        self._may_have_drafts = False
         return n
 
     def to_dense(self) -> Any:
@@ -234,7 +237,7 @@ class PagedKVCache:
             sides = dense.held_tokens(self._store, self._layer, batch.sequences)
             keys, values = (x.astype(target.dtype or x.dtype) for x in sides)
             # All layers start from one batch, and so go on sharing their blocks.
-            starts = tuple(Sequence(start=one.start, length=one.start) for one in batch.sequences)
+            starts = tuple(one._replace(row=Row(()), length=one.start) for one in batch.sequences)
             empty = Batch(starts, True, tuple(one.held for one in batch.sequences))
             empty = batch.memo.setdefault("without keys", empty)
             filled = target.write(self._layer, empty, keys, values, is_move=True)[0].advance.batch
@@ -243,9 +246,7 @@ class PagedKVCache:
 
     def __deepcopy__(self, memo: object) -> "PagedKVCache":
         self._take_back()
-        twin = PagedKVCache(self._store, self._layer, self._batch)
-        twin._may_have_drafts = self._may_have_drafts
-        return twin
+        return PagedKVCache(self._store, self._layer, self._batch)
 
     def __copy__(self) -> "PagedKVCache":
         return self.__deepcopy__(None)
@@ -301,7 +302,7 @@ class PagedKVCache:
     ) -> None:
         self._take_back()
         self._batch = self._store.ledger.batch(sequences, is_ragged, quotas)
-        self._append, self._may_have_drafts = None, False
+        self._append = None
 
     def _place(self) -> object:
         return self._store.stores, self._store.ledger.window, self._store.format, self._layer
@@ -309,9 +310,9 @@ class PagedKVCache:
     def _join(self, caches: list["PagedKVCache"]) -> None:
         for other in caches:
             if not isinstance(other, PagedKVCache):
-                raise ValueError(f"[accelerate] {_MIXED}, but got a {type(other).__name__}.")
+                raise ValueError(f"[accelerate] {MIXED}, but got a {type(other).__name__}.")
             if other._place() != self._place():
-                raise ValueError(f"[accelerate] {_MIXED}.")
+                raise ValueError(f"[accelerate] {MIXED}.")
             other._take_back()
         if any(other._store is not self._store for other in caches):
             # The narrowest dtype wins, so that one float32 request does not widen all the others.
@@ -320,10 +321,3 @@ class PagedKVCache:
             caches = [one if one._store is store else one._moved_to(store) for one in caches]
             self._store = store
         self._become([one for other in caches for one in other._batch.sequences], True)
-
-    @property
-    def _idx(self) -> NoReturn:
-        """What mlx-lm's own batches ask of a cache that joins them."""
-        raise AttributeError(f"[accelerate] {_MIXED}. Use cache.to_dense().")
-
-    left_padding = max_size = _temporal_order = _idx

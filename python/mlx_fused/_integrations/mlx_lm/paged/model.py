@@ -1,12 +1,17 @@
 """Makes a model's make_cache give paged caches."""
 
+import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from ...._patches import is_from_mlx, is_method_of, stock_of
+from . import guards
+from .batches import is_recurrent
 from .cache import PagedKVCache
+from .lists import leaves_of, map_caches, splittable
 from .pools import Format
 from .store import Admit, Stores
 
@@ -31,6 +36,19 @@ def read_format(paged: object, kv_bits: object, kv_group_size: object) -> Format
     if not paged:
         raise ValueError("[accelerate] kv_bits needs paged=True, but got paged=False.")
     return Format(kv_bits, kv_group_size)
+
+
+def check_memory(paged: bool, kv_memory: object) -> None:
+    if kv_memory is None:
+        return
+    if isinstance(kv_memory, bool) or not isinstance(kv_memory, Real):
+        raise TypeError(
+            f"[accelerate] kv_memory must be a number of bytes, but got {type(kv_memory).__name__}."
+        )
+    if not 1 <= float(kv_memory) < 2**62:
+        raise ValueError(f"[accelerate] kv_memory must be a positive size, but got {kv_memory}.")
+    if not paged:
+        raise ValueError("[accelerate] kv_memory needs paged=True, but got paged=False.")
 
 
 def why_not_paged(cache: Any) -> str | None:
@@ -58,30 +76,39 @@ class Pager:
         self.has_paged = False
 
     def __deepcopy__(self, memo: object) -> "Pager":
-        """A copy of a model has pools of its own."""
-        return Pager(self.format, self.stores.admit)
+        """A copy of a model has pools and a budget of its own."""
+        twin = Pager(self.format, self.stores.admit)
+        twin.stores.footprint = copy.deepcopy(self.stores.footprint)
+        twin.stores.budget.limit = self.stores.budget.limit
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds a stock model."""
         return type(None), ()
 
     def page(self, caches: Any) -> Any:
-        return self._paged(caches, itertools.count(), {})
+        guards.install()
+        layers = itertools.count()
+        done: dict[int, PagedKVCache] = {}  # Layers that were given one cache still share one.
 
-    def _paged(self, cache: Any, layers: Iterator[int], done: dict[int, Any]) -> Any:
-        """With `done`, layers that were given one cache still share one."""
-        from mlx_lm.models.cache import CacheList
+        def paged(cache: Any) -> Any:
+            layer = next(layers)
+            if why_not_paged(cache):
+                return cache
+            self.has_paged = True
+            store = self.stores.get(getattr(cache, "max_size", None), self.format, None)
+            return done.setdefault(id(cache), PagedKVCache(store, layer))
 
-        if type(cache) in (list, tuple):
-            return type(cache)(self._paged(one, layers, done) for one in cache)
-        if type(cache) is CacheList:
-            return CacheList(*self._paged(cache.caches, layers, done))
-        layer = next(layers)
-        if why_not_paged(cache):
-            return cache
-        self.has_paged = True
-        store = self.stores.get(getattr(cache, "max_size", None), self.format, None)
-        return done.setdefault(id(cache), PagedKVCache(store, layer))
+        return map_caches(paged, caches)
+
+    def measure(self, caches: Any, tokens: int) -> None:
+        """Completes the footprint, from caches that have been given that many tokens."""
+        leaves, footprint = leaves_of(caches), self.stores.footprint
+        for cache in leaves:
+            if type(cache) is PagedKVCache and not cache.empty():
+                footprint.dtype = cache._store.dtype or footprint.dtype
+                footprint.has_a_key_a_token &= cache._batch.sequences[0].length == tokens
+        footprint.state_bytes = sum(getattr(c, "nbytes", 0) for c in leaves if is_recurrent(c))
 
 
 def pagers_in(named: Mapping[str, Any]) -> dict[str, Pager]:
@@ -101,7 +128,10 @@ def _get_make_cache(model: Any) -> Callable[..., Any]:
 
     def make_cache(*arguments: Any, **options: Any) -> Any:
         caches = own(*arguments, **options)
-        return pager.page(caches) if pager else caches
+        if not pager:
+            return caches
+        caches = pager.page(caches)
+        return splittable(caches, len(caches), model) if type(caches) is list else caches
 
     return make_cache
 

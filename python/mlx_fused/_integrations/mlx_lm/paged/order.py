@@ -73,7 +73,6 @@ class Order:
                 mx.async_eval(list(self._pools.layers.values()))  # type: ignore[no-untyped-call]
             except Exception as error:  # The caches of that step raise it.
                 self._give_up(f"{type(error).__name__}: {error}")
-                self._pools.undo_growth()
 
     def _pending(self) -> int:
         return ext.count_pending_writes(self._pools.layers.values())
@@ -106,7 +105,6 @@ class Order:
         if self._pending() and (self._writer.outcome.error or not self._writer.append()):
             # No cache has these writes, and their thread may never come back to them.
             self._give_up(f"{self._writer.thread.name} not evaluating it")
-            self._pools.undo_growth()
         elif thread:
             raise RuntimeError(
                 f"[accelerate] One thread at a time can use a model's paged caches, but "

@@ -1,25 +1,20 @@
-"""The arrays of the layers that share their blocks, and how large they are."""
+"""The arrays of the layers that share their blocks, and how they are resized."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
-from ...._extension import ext
 from ...._ops import copy_blocks
 from .blocks import BLOCK_SIZE, Allocator
-from .sequences import Advance
 
 # A pool gets an eighth more blocks than it needs, and at least this many more.
 _SPARE_BLOCKS = 16
 
 # Pools are resized an eighth at a time, so that old and new ones are never all there at once.
 _SHARES = 8
-
-# A step with this many tokens in a row is a prompt. It needs more memory for a while in any case.
-_PROMPT = 256
 
 # Pools that are a fifth empty shrink after this many steps. At three quarters they do at once.
 _PATIENCE = 64
@@ -54,8 +49,34 @@ class Format(NamedTuple):
         return mx.dequantize(words, scales, biases, self.group_size, self.bits)
 
 
-def _roomy(blocks: int) -> int:
+def roomy(blocks: int) -> int:
     return blocks + max(blocks // 8, _SPARE_BLOCKS)
+
+
+class Shape(NamedTuple):
+    """Of one token in one layer."""
+
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class Cost(NamedTuple):
+    """The bytes of one block."""
+
+    total: int = 0  # In all layers.
+    largest: int = 0  # In the one pool that has most. Resizing holds that pool twice.
+
+    @classmethod
+    def of(cls, shapes: Iterable[Shape], format: Format | None, dtype: mx.Dtype) -> "Cost":
+        def pool(heads: int, size: int) -> int:
+            row = size * dtype.size
+            if format:
+                row = size * format.bits // 8 + 2 * row // format.group_size
+            return BLOCK_SIZE * heads * row
+
+        pools = [pool(heads, size) for heads, *sizes in shapes for size in sizes]
+        return cls(sum(pools), max(pools, default=0))
 
 
 def _resized(kept: int, capacity: int, x: mx.array) -> mx.array:
@@ -72,6 +93,7 @@ class Pools:
         self.capacity = 0
         self.layers: dict[int, Pair] = {}
         self.sizes: dict[int, tuple[int, int]] = {}  # The head sizes of K and V.
+        self.cost = Cost()
         self._is_lazy = is_lazy
         self._saved: dict[int, Pair] = {}
         self._idle_steps = 0
@@ -82,12 +104,6 @@ class Pools:
     def roll_back(self) -> None:
         """Drops the writes since the pools were saved or resized."""
         self.layers = dict(self._saved)
-
-    def undo_growth(self) -> None:
-        """Copies that a prompt took into its graph may be on a stream that only its thread has."""
-        self.layers = tree_map(ext.before_growth, self.layers)
-        self.save()
-        self.capacity = min([self.capacity, *map(len, self._arrays())])
 
     def make(self, layer: int, keys: mx.array, values: mx.array) -> Pair:
         def pool(like: mx.array) -> Any:
@@ -102,54 +118,48 @@ class Pools:
         self.sizes[layer] = keys.shape[3], values.shape[3]
         return pool(keys), pool(values)
 
-    def fit(self, advance: Advance, allocator: Allocator) -> None:
-        """Makes room for the blocks that an advance has taken, or gives back unused ones."""
-        needed = 1 + max([block.number for block in advance.taken], default=0)
-        used = allocator.used
-        is_idle = self.capacity > max(_roomy(used) + _SPARE_BLOCKS, used + used // 4)
-        self._idle_steps = self._idle_steps + 1 if is_idle else 0
-        if needed > self.capacity:
-            self._grow(_roomy(needed), advance.tokens)
-        elif self._idle_steps > _PATIENCE or self.capacity > 4 * _roomy(used):
-            self._shrink(used, allocator)
-
-    def _arrays(self) -> list[mx.array]:
+    @property
+    def nbytes(self) -> int:
         leaves: Any = tree_flatten(list(self.layers.values()))
-        return [x for _, x in leaves]
+        return sum(x.nbytes for _, x in leaves)
 
-    def _grow(self, capacity: int, tokens: int) -> None:
-        """If memory is plentiful, the pools are copied as part of a prompt's own graph."""
-        held = sum(x.nbytes for x in self._arrays())
-        wanted = mx.get_active_memory() + held * capacity // max(self.capacity, 1)
-        limit = getattr(mx, "get_memory_limit", lambda: 0)()  # Older releases do not tell it.
-        if tokens >= _PROMPT and wanted <= limit // 2:
-            mx.clear_cache()  # The pools before these.
-            self.layers = tree_map(partial(_resized, self.capacity, capacity), self.layers)
-            self.capacity = capacity
-        else:
-            self._resize(self.capacity, capacity)
+    def is_wasteful(self, needed: int) -> bool:
+        """Whether it is time to shrink. Each call counts as a step."""
+        is_idle = self.capacity > max(roomy(needed) + _SPARE_BLOCKS, needed + needed // 4)
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
+        return self._idle_steps > _PATIENCE or self.capacity > 4 * roomy(needed)
 
-    def _shrink(self, used: int, allocator: Allocator) -> None:
-        moves = allocator.plan_moves(used)
-        if moves:
-            sources, targets = (mx.array([pair[side].number for pair in moves]) for side in (0, 1))
-            self._replace(lambda pools: tuple(copy_blocks(pools, sources, targets)))
-            allocator.swap(moves)
-        self._resize(used, _roomy(used))
+    def resize(self, capacity: int, allocator: Allocator, spare: int, hurry: bool = False) -> None:
+        """Every pool gets a new buffer, so whatever still reads the old one is not disturbed.
 
-    def _resize(self, kept: int, capacity: int) -> None:
-        """Every pool gets a new buffer, so whatever still reads the old one is not disturbed."""
+        The pools that are there twice take at most `spare` bytes, or are just one. In a hurry, as
+        many as that allows are copied together.
+        """
+        kept, smaller = self.capacity, min(self.capacity, capacity)
+        pools = 2 * len(self.layers)
+        together = min(spare // max(smaller * self.cost.largest, 1), pools)
+        together = max(together if hurry else min(together, -(-pools // _SHARES)), 1)
+        if capacity < kept:
+            kept = allocator.used
+            if moves := allocator.plan_moves(kept):
+                pairs = [mx.array([pair[side].number for pair in moves]) for side in (0, 1)]
+                self._replace(lambda pool: copy_blocks([pool], *pairs)[0], pools)
+                allocator.swap(moves)
         self.capacity = kept  # What all pools have, should this fail half way.
-        self._replace(partial(tree_map, partial(_resized, kept, capacity)))
+        self._replace(partial(tree_map, partial(_resized, kept, capacity)), together)
         self.capacity, self._idle_steps = capacity, 0
 
-    def _replace(self, change: Callable[[Pair], Pair]) -> None:
-        layers = list(self.layers)
-        for share in range(min(_SHARES, len(layers))):
-            changed = {layer: change(self.layers[layer]) for layer in layers[share::_SHARES]}
+    def _replace(self, change: Callable[[Any], Any], together: int) -> None:
+        places = [(layer, side) for layer in self.layers for side in (0, 1)]
+        for begin in range(0, len(places), together):
+            share = places[begin : begin + together]
+            changed = [change(self.layers[layer][side]) for layer, side in share]
             if not self._is_lazy:
                 mx.eval(changed)
-            self.layers.update(changed)
+            for (layer, side), pool in zip(share, changed, strict=True):
+                keys, values = self.layers[layer]
+                self.layers[layer] = (keys, pool) if side else (pool, values)
+                del keys, values
             self.save()
             if not self._is_lazy:
                 # MLX would keep the old buffers for arrays of their size, which never come.

@@ -7,13 +7,13 @@ reference, and all layers of a model can share one batch, which is worked out on
 import weakref
 from array import array
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .blocks import BLOCK_SIZE, Allocator, Block
+from .blocks import BLOCK_SIZE, Allocator, Block, blocks_for
 
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+# A window keeps this many tokens more than it needs, so that drafts can be taken back.
+MARGIN = 64
 
 
 def _numbers_of(blocks: Iterable[Block]) -> bytes:
@@ -54,6 +54,7 @@ class Sequence(NamedTuple):
     start: int = 0  # The tokens in the blocks that a window has freed.
     length: int = 0
     outcome: Outcome = Outcome()  # Of its last step.
+    first: int = 0  # A window that was a dense cache has no keys before this token.
 
     @property
     def held(self) -> int:
@@ -64,19 +65,19 @@ class Sequence(NamedTuple):
         return *self.row.blocks[-1:], *self[1:]
 
     def within(self, window: int | None) -> "Sequence":
-        """Without the blocks that lie wholly before its last `window` tokens."""
-        passed = (self.held - window) // BLOCK_SIZE if window else 0
+        """Without the blocks that lie wholly before the window and its margin."""
+        passed = (self.held - window - MARGIN) // BLOCK_SIZE if window else 0
         if passed <= 0:
             return self
         row = self.row.spliced(passed, len(self.row.blocks))
-        return Sequence(row, self.start + passed * BLOCK_SIZE, self.length, self.outcome)
+        return self._replace(row=row, start=self.start + passed * BLOCK_SIZE)
 
     def trimmed(self, tokens: int) -> "Sequence":
         length = self.length - tokens
         if length <= 0:
             return Sequence()
-        row = self.row.spliced(0, _blocks_for(length - self.start))
-        return Sequence(row, self.start, length, self.outcome)
+        row = self.row.spliced(0, blocks_for(length - self.start))
+        return self._replace(row=row, length=length)
 
 
 class Batch:
@@ -143,11 +144,30 @@ class Ledger:
 
     def can_trim(self, batch: Batch, tokens: int) -> bool:
         """Whether each sequence would still have its window."""
-        spare = [one.held - (self.window or 0) for one in batch.sequences if one.start]
-        return tokens <= min(spare, default=tokens)
+        return all(
+            one.length - tokens - (self.window or 0) >= first
+            for one in batch.sequences
+            if (first := max(one.start, one.first))
+        )
 
-    def advance(self, batch: Batch, rows: int, tokens: int) -> Advance:
-        """Finds slots for a step's tokens. An empty cache takes any number of rows."""
+    def blocks_wanted(self, batch: Batch, rows: int, tokens: int) -> int:
+        """How many blocks `advance` would take."""
+        if len(batch.sequences) != rows:
+            return rows * blocks_for(tokens)
+        wanted, continued = 0, set()
+        for one, quota in zip(batch.sequences, batch.quotas or [tokens] * rows, strict=True):
+            if count := min(quota, tokens):
+                fill = one.length % BLOCK_SIZE
+                wanted += blocks_for(fill + count)
+                if fill and (last := one.row.blocks[-1]).filled == fill:
+                    continued.add(last)
+        return wanted - len(continued)
+
+    def advance(self, batch: Batch, rows: int, tokens: int, links: bool = False) -> Advance:
+        """Finds slots for a step's tokens. An empty cache takes any number of rows.
+
+        With `links`, each new block holds the one before it.
+        """
         sequences = batch.sequences
         if len(sequences) != rows:
             if batch.is_ragged or sequences[0].length:
@@ -162,13 +182,13 @@ class Ledger:
             quotas = tuple(quota - count for quota, count in zip(quotas, counts, strict=True))
         advance = Advance(Batch((), batch.is_ragged, quotas), tokens, counts, [], [], Outcome())
         advance.batch.sequences = tuple(
-            self._grown(one.within(self.window), count, advance) if count else one
+            self._grown(one.within(self.window), count, advance, links) if count else one
             for one, count in zip(sequences, counts, strict=True)
         )
         return advance
 
-    def _grown(self, sequence: Sequence, count: int, advance: Advance) -> Sequence:
-        row, start, length, _ = sequence
+    def _grown(self, sequence: Sequence, count: int, advance: Advance, links: bool) -> Sequence:
+        row, start, length, _, first = sequence
         fill = length % BLOCK_SIZE
         # Whoever has filled a block may go on in it. Every other holder needs a copy.
         keeps_last = fill > 0 and row.blocks[-1].filled == fill
@@ -177,14 +197,17 @@ class Ledger:
         if not keeps_last or fill + count > BLOCK_SIZE:
             kept = (length - start) // BLOCK_SIZE + keeps_last
             end = length - start + count
-            fresh = [self.allocator.take() for _ in range(kept, _blocks_for(end))]
+            fresh = [self.allocator.take() for _ in range(kept, blocks_for(end))]
             for index, block in enumerate(fresh, kept):
                 block.filled = min(end - index * BLOCK_SIZE, BLOCK_SIZE)
             if fill and not keeps_last:
                 advance.copies.append((row.blocks[-1], fresh[0]))
             advance.taken.extend(fresh)
             row = row.spliced(0, kept, fresh)
-        return Sequence(row, start, length + count, advance.outcome)
+            if links:
+                for previous, block in pairwise(row.blocks[max(kept - 1, 0) :]):
+                    block.previous = previous
+        return Sequence(row, start, length + count, advance.outcome, first)
 
 
 def slots_of(sequence: Sequence, count: int) -> list[int]:

@@ -5,9 +5,16 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...._extension import ext
 from .batches import Batching, Call, must_part, one_at_a_time
+from .blocks import blocks_for
 from .cache import PagedKVCache
 from .order import tick
+from .sequences import Batch
+from .store import PROMPT, Store
+
+# Pools grow ahead for at most this many chunks of a prompt, in case the rest never comes.
+_CHUNKS_AHEAD = 8
 
 
 def _saved(value: Any) -> Any:
@@ -23,6 +30,34 @@ def _state_of(cache: Any) -> dict[str, Any]:
     return {name: _saved(value) for name, value in vars(cache).items()}
 
 
+def _check_owner(values: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, list):
+            owners = {one._store.stores for one in value if type(one) is PagedKVCache}
+            if len(owners) > 1:
+                raise ValueError(
+                    "[accelerate] A model was given the paged caches of another among its own. For "
+                    "speculative decoding, join them as in make_cache() + draft.make_cache()."
+                )
+
+
+def _make_room(batches: dict[Store, Batch], inputs: mx.array) -> None:
+    """For all pools at once, so that a step that cannot fit has written to none of them.
+
+    mlx-lm gives a long prompt in slices of one array. Pools that have to grow do so for all of it.
+    """
+    rows, tokens = inputs.shape[:2]
+    if tokens >= PROMPT:
+        chunks = min(ext.size_before_slicing(inputs) / inputs.size, _CHUNKS_AHEAD)
+        for store in batches:
+            if not store.ledger.window or store.budget.is_kept():
+                coming = rows * blocks_for(int(chunks * tokens))
+                store.expected = max(store.expected, store.ledger.allocator.used + coming)
+    if any(store.is_short(rows, tokens) for store in batches):
+        wanted = {s: s.ledger.blocks_wanted(batch, rows, tokens) for s, batch in batches.items()}
+        next(iter(batches)).budget.require(wanted, tokens >= PROMPT)
+
+
 def run(
     call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], caches: list[Any], batching: Batching
 ) -> Any:
@@ -33,13 +68,24 @@ def run(
     others = [c for c in caches if type(c) is not PagedKVCache and hasattr(type(c), "is_trimmable")]
     with paged[0]._store.lock if paged else nullcontext():
         before, began = [(cache, _state_of(cache)) for cache in paged + others], tick()
+        batches = {cache._store: cache._batch for cache in paged}
+        expected = [(store, store.expected) for store in batches]
         try:
+            values = [*args[1:], *kwargs.values()]
+            inputs = next((x for x in values if isinstance(x, mx.array) and x.size), None)
+            if len({store.stores for store in batches}) > 1:
+                _check_owner(values)
+            elif batches and inputs is not None and inputs.ndim == 2:
+                _make_room(batches, inputs)
             if must_part(paged, others, batching):
                 return one_at_a_time(call, args, kwargs, paged, others)
             return call(args, kwargs)
         except BaseException:
-            for store in {cache._store for cache in paged}:
+            for store in batches:
                 store.order.undo(began)
             for cache, state in before:
                 cache.__dict__ = state
             raise
+        finally:
+            for store, count in expected:
+                store.expected = count

@@ -1,19 +1,35 @@
 """Joins the bookkeeping, the pools and their order, for the layers that share their blocks."""
 
-import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
 from ...._ops import copy_blocks
+from .blocks import BLOCK_SIZE
+from .budget import Budget
 from .indices import Append, Indices, layout_of
 from .order import Order, tick
-from .pools import Format, Pools
+from .pools import Cost, Format, Pools, Shape
 from .sequences import Advance, Batch, Ledger, Outcome
 
 # It is given the format, the dtype, the heads and the head sizes of new pools, and may refuse them.
 Admit = Callable[..., None]
+
+# A step with this many tokens in a row is a prompt. It needs more memory for a while in any case.
+PROMPT = 256
+
+
+@dataclass
+class Footprint:
+    """What a model puts in its caches. A trial finds it out, so that room can be made in time."""
+
+    shapes: dict[int | None, dict[int, Shape]] = field(default_factory=dict)  # By window and layer.
+    dtype: mx.Dtype = mx.float16
+    state_bytes: int = 0  # Of one sequence's recurrent layers.
+    has_a_key_a_token: bool = True
 
 
 class Stores:
@@ -21,12 +37,13 @@ class Stores:
 
     def __init__(self, admit: Admit, is_lazy: bool) -> None:
         self.admit, self.is_lazy = admit, is_lazy
-        self.lock = threading.RLock()
+        self.budget, self.footprint = Budget(), Footprint()
+        self.tally = Counter(prompt_tokens=0, reused_tokens=0)  # Prefix caches add to it.
         self._stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
 
     def get(self, window: int | None, format: Format | None, dtype: mx.Dtype | None) -> "Store":
         """Without a dtype, any will do."""
-        with self.lock:
+        with self.budget.lock:
             for store in self._stores.values():
                 has_dtype = dtype is None or store.dtype is None or store.dtype == dtype
                 if (store.ledger.window, store.format) == (window, format) and has_dtype:
@@ -39,13 +56,25 @@ class Store:
     """The layers that have one window, one format and one dtype. Callers hold the lock."""
 
     def __init__(self, stores: Stores, window: int | None, format: Format | None) -> None:
-        self.stores, self.lock, self.format = stores, stores.lock, format
+        self.stores, self.budget, self.format = stores, stores.budget, format
+        self.lock = self.budget.lock
         self.dtype: mx.Dtype | None = None  # That of its first keys.
         self.ledger = Ledger(window)
         self.pools = Pools(format, stores.is_lazy)
         self.order = Order(self.pools, self.lock, stores.is_lazy)
         self._key = "append", tick()  # In the memo of a batch.
         self._moves: list[Append] = []  # No cache holds these, but its other layers will want them.
+        self.expected = 0  # The blocks that will be in use once the present prompts have been run.
+        self.budget.stores.add(self)
+        self._price()
+
+    @property
+    def shapes(self) -> dict[int, Shape]:
+        return self.stores.footprint.shapes.setdefault(self.ledger.window, {})
+
+    def is_short(self, rows: int, tokens: int) -> bool:
+        """A quick test for whether a step may need larger pools."""
+        return self.ledger.allocator.used + rows * (tokens // BLOCK_SIZE + 2) > self.pools.capacity
 
     def write(
         self, layer: int, batch: Batch, keys: mx.array, values: mx.array, is_move: bool = False
@@ -56,7 +85,7 @@ class Store:
         """
         rows, _, tokens, _ = keys.shape
         if layer not in self.pools.layers:
-            self._admit(keys, values)
+            self._admit(layer, keys, values)
         known = batch.memo.get(self._key)
         append: Append | None = known and known()
         if (
@@ -68,7 +97,7 @@ class Store:
             append = self._plan(batch, rows, tokens, is_move)
         if not self.order.is_last(append):
             self.order.settle()
-            self.pools.fit(append.advance, self.ledger.allocator)
+            self.budget.tidy(self)
             self.order.begin(append)
         append.layers.add(layer)
         pools = self.pools.layers.get(layer) or self.pools.make(layer, keys, values)
@@ -96,7 +125,7 @@ class Store:
         self.order.settle()
         batch.check()
 
-    def _admit(self, keys: mx.array, values: mx.array) -> None:
+    def _admit(self, layer: int, keys: mx.array, values: mx.array) -> None:
         sizes = keys.shape[3], values.shape[3]
         if self.format:
             self.format.check_head_sizes(*sizes)
@@ -105,14 +134,25 @@ class Store:
                 f"[accelerate] Pools hold float32, float16 or bfloat16, but got {keys.dtype}."
             )
         self.stores.admit(self.format, keys.dtype, keys.shape[1], *sizes)
-        self.dtype = keys.dtype
+        self.dtype, self.shapes[layer] = keys.dtype, Shape(keys.shape[1], *sizes)
+        cost = self.pools.cost
+        self._price()
+        if self.pools.cost != cost:
+            self.budget.require({})
+
+    def _price(self) -> None:
+        dtype = self.dtype or self.stores.footprint.dtype
+        self.pools.cost = Cost.of(self.shapes.values(), self.format, dtype)
 
     def _plan(self, batch: Batch, rows: int, tokens: int, is_move: bool) -> Append:
         self.check(batch)
         self._moves = self._moves if is_move else []
         self.blocks_in_use()
+        if self.is_short(rows, tokens):
+            wanted = self.ledger.blocks_wanted(batch, rows, tokens)
+            self.budget.require({self: wanted}, tokens >= PROMPT)
         window = self.ledger.window
-        advance = self.ledger.advance(batch, rows, tokens)
+        advance = self.ledger.advance(batch, rows, tokens, bool(window) and self.budget.is_kept())
         append = Append(advance, layout_of(batch, window and window - 1))
         batch.memo[self._key] = weakref.ref(append)
         self._moves += [append] * is_move
