@@ -3,10 +3,35 @@
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from small_models import assert_close, tokens
+from small_models import assert_close, pair, tokens
 
 PAGED = {"paged": True}
 WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+
+# An architecture and its changes, for each kind of layer that a prefix has to restore.
+KINDS = {
+    "dense": ("qwen3", {}),
+    "windowed": ("gemma3_text", {"sliding_window": 20, "sliding_window_pattern": 2}),
+    "hybrid": (
+        "qwen3_5",
+        {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    ),
+    "shared keys": (
+        "gemma4_text",
+        WINDOWED
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64}
+        | {"layer_types": WINDOWED["layer_types"] * 2, "enable_moe_block": False},
+    ),
+}
+
+# The bytes of a token's keys and values in the dense model.
+TOKEN = 2 * 2 * 2 * 32 * 4
+
+
+def pair_of(kind, **options):
+    name, changes = KINDS[kind]
+    return pair(name, PAGED | options, **changes)
 
 
 def prompted(model, length, seed=0):

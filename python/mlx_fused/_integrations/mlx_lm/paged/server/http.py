@@ -11,9 +11,8 @@ from .requests import RequestError
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size = (
-        128  # With the usual 5, some of the clients that connect at once are reset.
-    )
+    # With the usual 5, some of the clients that connect at once are reset.
+    request_queue_size = 128
 
 
 class Handler(server.APIHandler):  # type: ignore[misc]
