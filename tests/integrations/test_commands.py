@@ -4,15 +4,11 @@ import json
 import re
 import sys
 
-import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from mlx_fused._integrations.mlx_lm.paged.store import Store
 from mlx_fused._tools.cli import main
-from small_models import small
+from servers import saved, text_of, words
 from toolchain import run
 from versions import skip_old_mlx_lm
 
@@ -21,16 +17,7 @@ PAGED = "2 of 2 attention layers fused, 2 paged, 2 with our attention"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("model"), small()
-    mx.save_safetensors(str(folder / "model"), dict(tree_flatten(model.parameters())))
-    (folder / "config.json").write_text(json.dumps(vars(model.args)))
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(100)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="w0", chat_template=template
-    ).save_pretrained(folder)
-    return str(folder)
+    return saved(tmp_path_factory.mktemp("model"))
 
 
 def generate(folder, capsys, *flags):
@@ -40,11 +27,55 @@ def generate(folder, capsys, *flags):
 
 
 def test_generate_gives_the_same_text_paged_and_with_a_draft(folder, capsys):
-    plain, paged = generate(folder, capsys), generate(folder, capsys, "--paged")
-    drafted = generate(folder, capsys, "--paged", "--draft-model", folder)
+    plain, paged = generate(folder, capsys, "--no-paged"), generate(folder, capsys)
+    drafted = generate(folder, capsys, "--draft-model", folder)
     assert len(plain.out) > 20
     assert plain.out == paged.out == drafted.out
     assert [one.err.count(PAGED) for one in (plain, paged, drafted)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_use"),
+    [
+        ("", "the paged cache, of at most"),
+        ("--kv-memory 1.5GB", "the paged cache, of at most 1500000000 bytes"),
+        ("--paged --kv-bits 8 --kv-group-size 32 --kv-memory 1GiB", "the paged cache at 8 bits"),
+        ("--no-paged", "mlx-lm's own cache"),
+        ("--max-kv-size 64", "mlx-lm's own cache, since --max-kv-size selects it"),
+        ("--kv-bits 8 --kv-group-size 32", "mlx-lm's own cache, since --kv-bits selects it"),
+        ("--quantized-kv-start 9", "mlx-lm's own cache, since --quantized-kv-start selects it"),
+    ],
+)
+def test_first_line_says_which_cache_is_in_use(folder, capsys, flags, in_use):
+    first = generate(folder, capsys, *flags.split()).err.splitlines()[0]
+    assert f"; {in_use}" in first
+    assert (PAGED in first) == in_use.startswith("the paged")
+
+
+def cache_prompt(folder, file, *flags):
+    prompt = ["--prompt", text_of(words(40, 0)), "--prompt-cache-file", file]
+    run(sys.executable, "-m", "mlx_lm", "cache_prompt", "--model", folder, *prompt, *flags)
+    return "--prompt-cache-file", str(file)
+
+
+def test_saved_prompt_is_paged(folder, tmp_path, capsys):
+    file = cache_prompt(folder, tmp_path / "cache.safetensors")
+    paged = generate(folder, capsys, *file)
+    whole = generate(folder, capsys, "--no-paged", "--prompt", text_of([*words(40, 0), 1, 2, 3]))
+    assert "; the paged cache" in paged.err
+    assert paged.out == whole.out != generate(folder, capsys).out
+
+
+def test_saved_prompt_that_has_dropped_keys_keeps_its_own_cache(folder, tmp_path, capsys):
+    file = cache_prompt(folder, tmp_path / "cache.safetensors", "--max-kv-size", "16")
+    assert "since the file has a quantized or a bounded one" in generate(folder, capsys, *file).err
+    with pytest.raises(SystemExit, match=r"^mlx-fused: Cache 0 has dropped keys"):
+        generate(folder, capsys, "--paged", *file)
+
+
+def test_prompt_that_does_not_fit_ends_the_command_with_the_sizes(folder, capsys):
+    with pytest.raises(SystemExit, match=r"needs \d+ bytes, but --kv-memory is 100000 bytes"):
+        generate(folder, capsys, "--kv-memory", "100kB", "--prompt", text_of(words(200, 0)))
 
 
 def test_model_that_the_server_loads_again_can_batch_with_its_old_caches(folder, monkeypatch):
@@ -81,7 +112,10 @@ def test_kv_bits_quantize_the_pools(folder, monkeypatch, command):
     [
         ("generate --paged --max-kv-size 64", "--max-kv-size cannot be used with --paged"),
         ("chat --paged --max-kv-size 64", "--max-kv-size cannot be used with --paged"),
-        ("generate --paged --prompt-cache-file x", "--prompt-cache-file cannot be used with"),
+        ("server --kv-memory lots", "must be a size such as 8GB, but got 'lots'"),
+        ("server --kv-memory 0", "must be positive"),
+        ("server --kv-memory 8GB --no-paged", "--kv-memory limits the paged cache"),
+        ("generate --kv-memory 8GB --max-kv-size 64", "--kv-memory limits the paged cache"),
         ("generate --paged --quantized-kv-start 5000", "--quantized-kv-start cannot be used with"),
         pytest.param(
             "server --paged --quantized-kv-start 9",
@@ -107,10 +141,12 @@ def test_option_that_the_model_cannot_take_ends_the_command(folder, capsys):
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "server"])
-def test_help_lists_our_flag_among_those_of_mlx_lm(capsys, command):
+def test_help_lists_our_flags_among_those_of_mlx_lm(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert {"--paged", "--kv-bits", "--model"} <= set(capsys.readouterr().out.split())
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(flag in text for flag in ("--paged, --no-paged", "--kv-memory SIZE", "--model"))
+    assert "With --paged, 4 or 8 quantize the pools, and batching stays on." in text
 
 
 def test_bench_of_a_model_writes_a_table_json_and_a_plot(folder, tmp_path, capsys):

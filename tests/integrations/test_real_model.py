@@ -1,16 +1,11 @@
 """SmolLM2-135M-Instruct in float32 gives stock mlx-lm's greedy text, however it is run."""
 
 import json
-import os
 import shutil
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from ctypes.util import find_library
+from functools import cache
 from random import Random
 
 import mlx.core as mx
@@ -20,6 +15,7 @@ from mlx_lm import batch_generate, load, stream_generate
 
 from helpers import distance, primitives
 from mlx_fused import accelerate
+from servers import Answer, logprobs_without_a_cache, serving
 from toolchain import ROOT, missing, run
 
 sys.path.append(str(ROOT / "examples"))
@@ -159,85 +155,6 @@ def test_chat_command(folder, texts):
     assert texts[2] in output
 
 
-class Server:
-    def __init__(self, process, port):
-        self.process = process
-        self.url = f"http://127.0.0.1:{port}/v1/chat/completions"
-        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(self, prompt, **options):
-        messages = [{"role": "user", "content": prompt}]
-        body = {"messages": messages, "max_tokens": TOKENS, "temperature": 0} | options
-        return self.opener.open(self.url, json.dumps(body).encode(), timeout=300)
-
-    def ask(self, prompt, **options):
-        with self.post(prompt, **options) as response:
-            return json.load(response)
-
-    def hang_up(self, prompt, lines):
-        with self.post(prompt, stream=True, max_tokens=500) as response:
-            assert all(response.readline() for _ in range(lines))
-
-    def pools_at_rest(self):
-        """The server notices a hang-up only some tokens later."""
-        for _ in range(120):
-            print(file=self.process.stdin, flush=True)
-            state = json.loads(self.process.stdout.readline())
-            if state["used"] == state["cached"]:
-                return state
-            time.sleep(0.5)
-        raise AssertionError(f"Blocks have leaked: {state}")
-
-
-@contextmanager
-def serving(folder, log, *flags, package="mlx_fused"):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--model", folder, "--host", "127.0.0.1", "--port", str(port), *flags]
-    command = [
-        sys.executable,
-        ROOT / "tests/integrations/watched_server.py",
-        package,
-        "server",
-        *flags,
-    ]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    if blas := find_library("openblas"):  # The BLAS in MLX's wheel for Linux is far slower.
-        environment |= {"LD_PRELOAD": blas, "OPENBLAS_NUM_THREADS": "1"}
-    with (
-        log.open("w") as file,
-        subprocess.Popen(command, stderr=file, env=environment, **pipes) as process,
-    ):
-        try:
-            for _ in range(600):
-                with socket.socket() as client:
-                    if process.poll() is not None or client.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield Server(process, port)
-        finally:
-            process.kill()
-
-
-def content(reply):
-    return reply["choices"][0]["message"]["content"]
-
-
-def cached_tokens(reply):
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-@pytest.mark.long
-def test_server_with_concurrent_requests_that_share_a_prefix(folder, texts, tmp_path):
-    with serving(folder, tmp_path / "log") as server, ThreadPoolExecutor(4) as pool:
-        # The first fills the prompt cache, which the others copy and trim.
-        replies = [server.ask(PROMPTS[0]), *pool.map(server.ask, [*PROMPTS, PROMPTS[1]])]
-    assert [content(reply) for reply in replies] == [texts[0], *texts, texts[1]]
-    assert all(map(cached_tokens, replies[1:]))
-    assert "30 of 30 attention layers fused" in (tmp_path / "log").read_text()
-
-
 # More than the server's prompt cache holds, so it keeps evicting.
 QUESTIONS = [
     f"{start} {end}"
@@ -245,42 +162,48 @@ QUESTIONS = [
     for end in ("fruit.", "river.", "big cat.", "planet.", "town in the north of Italy.", "bird.")
 ]
 
+# The bytes of a token's keys and values in float32.
+TOKEN = 30 * 2 * 3 * 64 * 4
+
 
 @pytest.fixture(scope="module")
-def answers(folder, tmp_path_factory):
-    with serving(folder, tmp_path_factory.mktemp("stock") / "log", package="mlx_lm") as server:
-        return {question: content(server.ask(question)) for question in QUESTIONS}
+def likeliest(folder, tokenizer):
+    """The best token at each place of a reply, by a pass without a cache."""
+    stock = load(folder)[0]
+
+    @cache
+    def find(question, reply):
+        prompt = paged_generate.encode(tokenizer, question)
+        return tuple(logprobs_without_a_cache(stock, prompt, list(reply)).argmax(axis=-1).tolist())
+
+    return find
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("bits", [None, 8])
-def test_paged_server_under_load_leaks_nothing(folder, answers, tmp_path, bits):
-    random = Random(0)
-    flags = ["--paged", *(["--kv-bits", str(bits)] if bits else [])]
-    replies, states = [], []
+@pytest.mark.parametrize(("bits", "limit"), [(None, 400 * TOKEN), (8, 200 * TOKEN)])
+def test_server_under_load_is_right_within_a_tight_budget(folder, likeliest, tmp_path, bits, limit):
+    """Sixteen requests would need 1,000 tokens' room, if they shared nothing."""
+    flags = ["--kv-memory", limit, *(["--paged", "--kv-bits", bits] if bits else [])]
+    random, answers, states = Random(0), [], []
 
     def visit(question, lines):
-        if lines is None:
-            replies.append((question, server.ask(question)))
-        else:
-            server.hang_up(question, lines)
+        body = {"path": "chat/completions", "messages": [{"role": "user", "content": question}]}
+        if lines is not None:
+            return server.hang_up(lines, **body)
+        with server.post(max_tokens=TOKENS, logprobs=True, **body) as response:
+            return answers.append(Answer(question, json.load(response)))
 
     with serving(folder, tmp_path / "log", *flags) as server, ThreadPoolExecutor(16) as clients:
-        server.ask(PROMPTS[2])
         for _ in range(4):
             # Of every 55, five hang up: at once, during the prompt or during the answer.
             patience = random.sample([0, 0, 1, 3, 6, *[None] * 50], 55)
             list(clients.map(visit, random.choices(QUESTIONS, k=55), patience))
-            states.append(server.pools_at_rest())
+            states.append(server.at_rest())
 
-    log = (tmp_path / "log").read_text()
-    assert "30 of 30 attention layers fused, 30 paged, 30 with our attention" in log
-    assert len(replies) == 200
-    assert all(cached_tokens(reply) for _, reply in replies)
-    right = sum(content(reply) == answers[question] for question, reply in replies)
+    assert "30 of 30 attention layers fused, 30 paged, 30 with our" in server.log.read_text()
+    assert len(answers) == 200
+    assert sum(answer.cached > 0 for answer in answers) > 180
+    right = sum(likeliest(one.prompt, tuple(one.reply)) == tuple(one.reply) for one in answers)
     assert right >= (180 if bits else 200)
-    for state in states:
-        assert state["arrays in pools"] == 30 * 2 * (3 if bits else 1)
-        assert state["cached"] < state["cached if not shared"]
-        assert state["capacity"] < 128
-        assert state["other bytes"] < 1.005 * states[0]["other bytes"]
+    assert limit / 2 < states[-1]["most pool bytes"] <= limit
+    assert all(state["other bytes"] < 1.005 * states[0]["other bytes"] for state in states)

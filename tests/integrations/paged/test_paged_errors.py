@@ -13,9 +13,13 @@ from small_models import LAYERS, assert_close, tokens
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_batch_of_paged_and_stock_caches_is_refused(windowed, order):
-    for layer in zip(*[prompted(model, 3) for model in windowed][::order], strict=True):
-        with pytest.raises((ValueError, AttributeError), match="both paged caches and others"):
-            layer[0].merge(list(layer)).extend(layer[1])
+    for first, second in zip(*[prompted(model, 3) for model in windowed][::order], strict=True):
+        with pytest.raises(ValueError, match="both paged caches and others"):
+            first.merge([first, second])
+        batch = first.merge([first])
+        with pytest.raises(ValueError, match="both paged caches and others"):
+            batch.extend(second.merge([second]))
+        assert batch.offset.tolist() == [3]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_fused._integrations.mlx_lm.paged import pools
 from mlx_fused._integrations.mlx_lm.paged.blocks import BLOCK_SIZE
 from mlx_fused._integrations.mlx_lm.paged.model import Pager
+from mlx_fused._integrations.mlx_lm.paged.sequences import MARGIN
 
 LAYERS = 2
 WHICH = st.integers(0, 7)
@@ -115,8 +116,13 @@ class Caches(RuleBasedStateMachine):
     @rule(which=WHICH, tokens=COUNTS)
     def trim(self, which, tokens):
         pair = self.pick(which)
-        if not pair.is_batch and pair.paged[0].is_trimmable():
+        if pair.is_batch:
+            return
+        if self.store.ledger.can_trim(pair.paged[0]._batch, min(tokens, pair.dense[0].offset)):
             assert {cache.trim(tokens) for cache in pair.paged} == {pair.dense[0].trim(tokens)}
+        else:
+            with pytest.raises(ValueError, match="whole window"):
+                pair.paged[0].trim(tokens)
 
     @precondition(lambda self: len(self.pairs) > 1)
     @rule(which=WHICH)
@@ -177,7 +183,7 @@ class Caches(RuleBasedStateMachine):
         singles = [
             c.extract(i) for p in self.pairs for c in p.paged[:1] for i in range(len(p.dense))
         ]
-        lengths = [min(one.offset, self.window or one.offset) for one in singles]
+        lengths = [min(one.offset, (self.window or one.offset) + MARGIN) for one in singles]
         self.pairs.clear()
         mx.eval(list(self.store.pools.layers.values()))
         mx.synchronize()
