@@ -4,8 +4,8 @@ import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -111,7 +111,9 @@ def converse(client: OpenAI, seed: int) -> list[Turn]:
         if turn in edits:
             *messages, (_, last), _ = messages
             kept = last[: len(last) // 2]
-        messages.append(("user", kept + words(random, random.randint(MESSAGE // 2, 3 * MESSAGE // 2))))
+        messages.append(
+            ("user", kept + words(random, random.randint(MESSAGE // 2, 3 * MESSAGE // 2)))
+        )
         turns.append(ask(client, messages))
         messages.append(("assistant", turns[-1].reply))
     return turns
@@ -120,13 +122,15 @@ def converse(client: OpenAI, seed: int) -> list[Turn]:
 def run_agents(client: OpenAI) -> list[Turn]:
     """They all begin at once, on a cold server."""
     with ThreadPoolExecutor(AGENTS) as agents:
-        return [turn for own in agents.map(partial(converse, client), range(AGENTS)) for turn in own]
+        return [
+            turn for own in agents.map(partial(converse, client), range(AGENTS)) for turn in own
+        ]
 
 
 def distinct_tokens(turns: list[Turn]) -> int:
     """Of prompts and replies, with each prefix counted once."""
     sequences = [[], *sorted(turn.prompt + turn.reply for turn in turns)]
-    return sum(len(b) - len(commonprefix([a, b])) for a, b in pairwise(sequences))
+    return sum(len(b) - sum(takewhile(bool, map(eq, a, b))) for a, b in pairwise(sequences))
 
 
 def largest_error(model: Any, turns: list[Turn]) -> float:

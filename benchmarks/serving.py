@@ -1,4 +1,4 @@
-"""What `mlx-fused server` and mlx-lm's own server compute and hold, for agents on one system prompt.
+"""What `mlx-fused server` and mlx-lm's server compute and hold, for agents on one system prompt.
 
 It counts tokens and bytes, so the models are narrow and random. Both servers have their defaults.
 """

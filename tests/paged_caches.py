@@ -15,7 +15,8 @@ KINDS = {
     "hybrid": (
         "qwen3_5",
         {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+        | {"layer_types": ["linear_attention", "full_attention"]},
     ),
     "shared keys": (
         "gemma4_text",

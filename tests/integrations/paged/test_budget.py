@@ -70,7 +70,9 @@ def test_idle_prefixes_give_way_to_a_step(kind):
         prefixes.insert_cache("", tokens(1, 100, seed)[0].tolist(), prompted(model, 100, seed))
         assert cache_stats(model)["pool_bytes"] <= 600 * TOKEN
     assert 1 < len(prefixes) < 20
-    kept = [bool(prefixes.fetch_nearest_cache("", tokens(1, 101, s)[0].tolist())[0]) for s in (0, 19)]
+    kept = [
+        bool(prefixes.fetch_nearest_cache("", tokens(1, 101, s)[0].tolist())[0]) for s in (0, 19)
+    ]
     assert kept == [False, True]
     assert_close(go_on(model, prompted(model, 200), 0), go_on(stock, prompted(stock, 200), 0), 1e-3)
 

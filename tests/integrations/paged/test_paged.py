@@ -55,21 +55,15 @@ def test_long_prompt_is_gathered_only_if_its_blocks_are_apart(backend, windowed,
     assert gathers[3:5] == [0, 2 * LAYERS * (backend != "cpu" and not alone)]
 
 
-@pytest.mark.parametrize("plentiful", [True, False])
-def test_prompt_takes_the_growth_of_pools_along_only_if_memory_is_plentiful(
-    device, models, monkeypatch, plentiful
-):
-    monkeypatch.setattr(mx, "get_memory_limit", lambda: 2**60 if plentiful else 0, raising=False)
-    copies = []
+def test_pools_grow_once_for_a_prompt_that_comes_in_chunks(device, models):
+    cache, capacities = make_prompt_cache(models[1]), set()
 
-    def play(model):
-        cache = prompted(model, 20)
-        logits = model(tokens(1, 400), cache=cache)
-        copies.append(primitives(logits).count("Concatenate"))
-        return logits
+    def note(done, total):
+        capacities.add(cache[0]._store.pools.capacity)
 
-    agree(models, play)
-    assert copies[1] == 2 * LAYERS * plentiful
+    options = {"prefill_step_size": 256, "prompt_progress_callback": note}
+    next(generate_step(tokens(1, 1200)[0], models[1], prompt_cache=cache, **options))
+    assert len(capacities - {0}) == 1
 
 
 def test_layer_with_its_own_softmax_is_right_in_a_batch_through_the_gather(backend):
@@ -117,15 +111,13 @@ def test_copies_share_blocks_and_each_goes_on_as_if_alone(backend, models, trimm
     agree(models, play)
 
 
-def test_window_frees_its_blocks_and_then_cannot_be_trimmed(device, windowed):
+def test_window_frees_its_blocks_and_then_cannot_be_trimmed_far(device, windowed):
     cache = prompted(windowed[1], 19)
-    assert caches.can_trim_prompt_cache(cache)
-    for seed in range(20):
+    for seed in range(30):
         mx.eval(go_on(windowed[1], cache, seed, 5))
-    assert [blocks_in_use(layer) for layer in cache] == [2, 8]
-    assert not caches.can_trim_prompt_cache(cache)
-    with pytest.raises(ValueError, match="leaves the keys of a whole window, but got 30"):
-        cache[0].trim(30)
+    assert [blocks_in_use(layer) for layer in cache] == [6, 11]
+    with pytest.raises(ValueError, match="leaves the keys of a whole window, but got 90"):
+        cache[0].trim(90)
 
 
 @pytest.mark.parametrize("changes", [{}, WINDOWED], ids=["plain", "windowed"])

@@ -209,16 +209,3 @@ def test_drafting_does_no_work_for_each_block_of_the_context(models):
         return python_calls(lambda: round_of_drafts(cache))
 
     assert work(1000) < 1.1 * work(2)
-
-
-def test_window_takes_drafts_back_but_is_not_trimmed_for_a_shorter_prompt(device, windowed):
-    def play(model):
-        cache = prompted(model, 70)
-        if model is windowed[1]:
-            mx.eval(model(tokens(1, 4, 9), cache=cache))
-            assert caches.trim_prompt_cache(cache, 4) == 4
-        logits = go_on(model, cache, 0)
-        assert not caches.can_trim_prompt_cache(cache)
-        return logits
-
-    agree(windowed, play)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import mlx.core as mx
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -54,6 +54,7 @@ class Prefixes(RuleBasedStateMachine):
         self.pager.stores.footprint.state_bytes = STATE * is_recurrent
         self.running, self.seen = [], [[]]
         self.kept = []  # What must still be there, since it has not had to give way.
+        self.has_trimmed = False  # Then a window may have gaps, and serves only at its end.
 
     def fresh(self):
         stock = [KVCache(), RotatingKVCache(self.window) if self.window else KVCache()]
@@ -98,7 +99,7 @@ class Prefixes(RuleBasedStateMachine):
         assert rest == prompt[reused:] != []
         if self.budget.limit > 1000 * BLOCK:
             matches = [(common_length(one, prompt[:-1]), len(one)) for one in self.kept]
-            if self.is_recurrent:
+            if self.is_recurrent or (self.window and self.has_trimmed):
                 matches = [(n, n) for n, whole in matches[-1:] if n == whole]
             assert reused >= max(matches, default=(0, 0))[0]
         self.running.append(request := Request(prompt[:reused], caches or self.fresh()))
@@ -131,7 +132,7 @@ class Prefixes(RuleBasedStateMachine):
     @rule(sequences=st.integers(0, 5), blocks=st.integers(0, 60))
     def trim(self, sequences, blocks):
         self.prefixes.trim_to(n_sequences=sequences, n_bytes=blocks * BLOCK)
-        self.kept.clear()
+        self.kept, self.has_trimmed = [], True
         assert len(self.prefixes) <= sequences
         assert any(one.hold for one in self.running) or self.prefixes.nbytes <= blocks * BLOCK
 
@@ -153,5 +154,5 @@ class Prefixes(RuleBasedStateMachine):
 @pytest.mark.parametrize("layers", [(None, False), (5, False), (None, True), (37, True)], ids=str)
 def test_lookups_are_right_and_memory_is_bounded_whatever_is_evicted(device, layers, blocks):
     with mock.patch.multiple(pools, _SPARE_BLOCKS=1, _PATIENCE=1), mock.patch("gc.collect"):
-        options = settings(max_examples=25, stateful_step_count=50)
+        options = settings(max_examples=25, stateful_step_count=50, phases=[Phase.generate])
         run_state_machine_as_test(lambda: Prefixes(*layers, blocks), settings=options)

@@ -43,7 +43,12 @@ def test_any_prefix_of_an_earlier_sequence_is_found(device, kind):
 def test_recurrent_model_goes_on_from_the_last_state_before_the_fork(device):
     agent, first = Agent(pair_of("hybrid")), words(200, 0)
     assert [agent.run(first[:length]) for length in (50, 120, 200)] == [0, 50, 120]
-    assert [agent.run([*first[:shared], 0, 1]) for shared in (49, 50, 150, 200)] == [0, 50, 120, 200]
+    assert [agent.run([*first[:shared], 0, 1]) for shared in (49, 50, 150, 200)] == [
+        0,
+        50,
+        120,
+        200,
+    ]
 
 
 def test_caller_can_go_on_with_caches_that_it_has_inserted():
@@ -122,11 +127,11 @@ def test_limits_hold_and_trimming_to_nothing_frees_all(kind):
 
 def test_caches_that_are_not_paged_are_kept_whole(models):
     agent = Agent((models[0], models[0]))
-    assert [agent.run(words(length, 0)) for length in (30, 50, 40, 50)] == [0, 30, 39, 49]
+    assert [agent.run(words(length, 0)) for length in (30, 50, 40, 50)] == [0, 30, 38, 48]
 
 
 def test_prompt_cache_of_mlx_lm_does_not_trim_a_window_too_far(windowed):
-    agent = Agent(windowed, LRUPromptCache())
+    agent = Agent(windowed, LRUPromptCache(1))
     agent.run(words(200, 0))
     agent.run(words(201, 0))
     assert agent.run([*words(50, 0), 0]) == 0

@@ -26,7 +26,9 @@ def serve(folder, kind, *flags, draft_noise=None):
     if draft_noise is not None:
         draft = shaken(build(kind), draft_noise)
         flags += "--draft-model", saved(folder / "draft", name, draft, **changes)
-    return serving(saved(folder / "model", name, **changes), folder / "log", *flags, stock=build(kind))
+    return serving(
+        saved(folder / "model", name, **changes), folder / "log", *flags, stock=build(kind)
+    )
 
 
 @pytest.fixture(

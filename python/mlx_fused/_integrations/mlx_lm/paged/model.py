@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -78,7 +79,8 @@ class Pager:
     def __deepcopy__(self, memo: object) -> "Pager":
         """A copy of a model has pools and a budget of its own."""
         twin = Pager(self.format, self.stores.admit)
-        twin.stores.footprint = copy.deepcopy(self.stores.footprint)
+        footprint = self.stores.footprint
+        twin.stores.footprint = replace(footprint, shapes=copy.deepcopy(footprint.shapes))
         twin.stores.budget.limit = self.stores.budget.limit
         return twin
 

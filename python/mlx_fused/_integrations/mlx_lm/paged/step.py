@@ -41,6 +41,16 @@ def _check_owner(values: list[Any]) -> None:
                 )
 
 
+def _check_lengths(batches: dict[Store, Batch]) -> None:
+    """mlx-lm trims layer by layer, so a window that refuses leaves the earlier ones trimmed."""
+    lengths = {batch.sequences[0].length for batch in batches.values() if batch.sequences} - {0}
+    if len(lengths) > 1 and next(iter(batches)).stores.footprint.has_a_key_a_token:
+        raise ValueError(
+            f"[accelerate] The layers' caches hold different numbers of tokens, {sorted(lengths)}, "
+            f"as after a trim that only some of them took."
+        )
+
+
 def _make_room(batches: dict[Store, Batch], inputs: mx.array) -> None:
     """For all pools at once, so that a step that cannot fit has written to none of them.
 
@@ -76,6 +86,7 @@ def run(
             if len({store.stores for store in batches}) > 1:
                 _check_owner(values)
             elif batches and inputs is not None and inputs.ndim == 2:
+                _check_lengths(batches)
                 _make_room(batches, inputs)
             if must_part(paged, others, batching):
                 return one_at_a_time(call, args, kwargs, paged, others)
