@@ -40,12 +40,20 @@ MODELS: dict[str, dict[str, Any]] = {
     "windowed": {"model_type": "gemma3_text", "sliding_window": 1024, "sliding_window_pattern": 4},
     # One recurrent state takes as much memory as the keys and values of 1,600 tokens.
     "hybrid": {
-        "model_type": "qwen3_5",
+        "model_type": "qwen3_next",
         "full_attention_interval": 4,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "partial_rotary_factor": 0.25,
+        "mlp_only_layers": [0, 1, 2, 3],
+        "num_experts": 0,
+        "num_experts_per_tok": 0,
+        "decoder_sparse_step": 1,
+        "moe_intermediate_size": 0,
+        "shared_expert_intermediate_size": 0,
     },
 }
 

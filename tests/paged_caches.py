@@ -13,7 +13,7 @@ KINDS = {
     "dense": ("qwen3", {}),
     "windowed": ("gemma3_text", {"sliding_window": 20, "sliding_window_pattern": 2}),
     "hybrid": (
-        "qwen3_5",
+        "qwen3_next",
         {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
         | {"layer_types": ["linear_attention", "full_attention"]},

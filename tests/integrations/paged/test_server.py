@@ -56,8 +56,8 @@ both_ways = pytest.mark.parametrize("way", [{}, {"seed": 1}], ids=["batched", "a
 def test_prompt_that_is_wholly_cached_is_answered(server, way, length):
     prompt = words(length, length + 3 * len(way))
     reply = server.ask(prompt, 5, **way).reply
-    assert server.ask(prompt + reply, 3, **way).cached >= length - 1
     assert server.ask(prompt, 3, **way).cached == length - 1
+    assert server.ask(prompt + reply, 3, **way).cached >= length - 1
 
 
 @both_ways
