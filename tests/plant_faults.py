@@ -222,8 +222,24 @@ FAULTS = {
     ),
     "bookkeeping: a trim breaks a window": (
         f"{PAGED}sequences.py",
-        "one.held - (self.window or 0)",
-        "one.held",
+        "tokens - (self.window or 0) >= first",
+        "tokens >= first",
+    ),
+    "bookkeeping: no room is left to resize": (f"{PAGED}budget.py", "total + max(", "total + 0 * max("),
+    "bookkeeping: kept states are not counted": (
+        f"{PAGED}budget.py",
+        "self.limit - self.state_bytes() - beside",
+        "self.limit - beside",
+    ),
+    "bookkeeping: a prefix ends past its state": (
+        f"{PAGED}prefixes/tree.py",
+        "(node.state and length == node.end)",
+        "node.state",
+    ),
+    "bookkeeping: a window with a gap is reused": (
+        f"{PAGED}prefixes/tree.py",
+        "first * BLOCK_SIZE > max(length - (window or length), 0)",
+        "first * BLOCK_SIZE > length",
     ),
 }
 
