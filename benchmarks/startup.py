@@ -8,7 +8,6 @@ import multiprocessing
 import statistics
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import mlx.core as mx
@@ -44,12 +43,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Llama-3-8B"])
     parser.add_argument("--starts", type=int, default=20)
+    parser.add_argument("--together", type=int, default=1, help="starts that disturb one another")
     options = parser.parse_args()
     print(mx.device_info()["device_name"])
-    starts = []
-    for _ in range(options.starts):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            starts.append(process.submit(start, options.models).result())
+    with multiprocessing.get_context("spawn").Pool(options.together, maxtasksperchild=1) as pool:
+        starts = pool.map(start, [options.models] * options.starts, chunksize=1)
     for case in starts[0]:
         timings, untuned, tuned = zip(*(one[case] for one in starts), strict=True)
         check, whole = statistics.median(untuned), statistics.median(tuned)

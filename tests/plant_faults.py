@@ -225,7 +225,11 @@ FAULTS = {
         "tokens - (self.window or 0) >= first",
         "tokens >= first",
     ),
-    "bookkeeping: no room is left to resize": (f"{PAGED}budget.py", "total + max(", "total + 0 * max("),
+    "bookkeeping: no room is left to resize": (
+        f"{PAGED}budget.py",
+        "total + max(",
+        "total + 0 * max(",
+    ),
     "bookkeeping: kept states are not counted": (
         f"{PAGED}budget.py",
         "self.limit - self.state_bytes() - beside",

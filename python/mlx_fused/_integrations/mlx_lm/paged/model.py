@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache as memoized
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -92,13 +93,14 @@ class Pager:
         guards.install()
         layers = itertools.count()
         done: dict[int, PagedKVCache] = {}  # Layers that were given one cache still share one.
+        store_for = memoized(lambda window: self.stores.get(window, self.format, None))
 
         def paged(cache: Any) -> Any:
             layer = next(layers)
             if why_not_paged(cache):
                 return cache
             self.has_paged = True
-            store = self.stores.get(getattr(cache, "max_size", None), self.format, None)
+            store = store_for(getattr(cache, "max_size", None))
             return done.setdefault(id(cache), PagedKVCache(store, layer))
 
         return map_caches(paged, caches)

@@ -63,6 +63,7 @@ class Store:
         self.pools = Pools(format, stores.is_lazy)
         self.order = Order(self.pools, self.lock, stores.is_lazy)
         self._key = "append", tick()  # In the memo of a batch.
+        self._admitted: set[Shape] = set()
         self._moves: list[Append] = []  # No cache holds these, but its other layers will want them.
         self.expected = 0  # The blocks that will be in use once the present prompts have been run.
         self.budget.stores.add(self)
@@ -85,7 +86,7 @@ class Store:
         """
         rows, _, tokens, _ = keys.shape
         if layer not in self.pools.layers:
-            self._admit(layer, keys, values)
+            self._admit(layer, Shape(keys.shape[1], keys.shape[3], values.shape[3]), keys.dtype)
         known = batch.memo.get(self._key)
         append: Append | None = known and known()
         if (
@@ -125,16 +126,20 @@ class Store:
         self.order.settle()
         batch.check()
 
-    def _admit(self, layer: int, keys: mx.array, values: mx.array) -> None:
-        sizes = keys.shape[3], values.shape[3]
-        if self.format:
-            self.format.check_head_sizes(*sizes)
-        if not mx.issubdtype(keys.dtype, mx.floating) or keys.dtype == mx.float64:
-            raise ValueError(
-                f"[accelerate] Pools hold float32, float16 or bfloat16, but got {keys.dtype}."
-            )
-        self.stores.admit(self.format, keys.dtype, keys.shape[1], *sizes)
-        self.dtype, self.shapes[layer] = keys.dtype, Shape(keys.shape[1], *sizes)
+    def _admit(self, layer: int, shape: Shape, dtype: mx.Dtype) -> None:
+        """A first token waits for this in every layer, so it does only what is new."""
+        if shape not in self._admitted:
+            if self.format:
+                self.format.check_head_sizes(shape.key_size, shape.value_size)
+            if not mx.issubdtype(dtype, mx.floating) or dtype == mx.float64:
+                raise ValueError(
+                    f"[accelerate] Pools hold float32, float16 or bfloat16, but got {dtype}."
+                )
+            self.stores.admit(self.format, dtype, *shape)
+        elif self._priced.get(layer) == shape:
+            return
+        self.dtype, self.shapes[layer] = dtype, shape
+        self._admitted.add(shape)
         cost = self.pools.cost
         self._price()
         if self.pools.cost != cost:
@@ -142,7 +147,8 @@ class Store:
 
     def _price(self) -> None:
         dtype = self.dtype or self.stores.footprint.dtype
-        self.pools.cost = Cost.of(self.shapes.values(), self.format, dtype)
+        self._priced = dict(self.shapes)  # A store of another dtype or format may add to those.
+        self.pools.cost = Cost.of(self._priced.values(), self.format, dtype)
 
     def _plan(self, batch: Batch, rows: int, tokens: int, is_move: bool) -> Append:
         self.check(batch)
