@@ -24,6 +24,7 @@ from small_models import SIZES, small
 from toolchain import ROOT
 
 VOCABULARY = SIZES["vocab_size"]
+THINK = 0
 
 
 def words(count, seed):
@@ -45,15 +46,19 @@ def shaken(model, noise):
     return model
 
 
-def saved(folder, name="qwen3", model=None, **changes):
+def saved(folder, name="qwen3", model=None, thinks=False, **changes):
     """A model's folder, with a token for each word and an end token that it cannot give."""
     folder.mkdir(exist_ok=True)
     weights = dict(tree_flatten((model or small(name, **changes)).parameters()))
     mx.save_safetensors(str(folder / "model"), weights)
     (folder / "config.json").write_text(json.dumps(architectures.config(name, **SIZES | changes)))
-    level = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY + 1)}, "w0"))
-    level.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokens = [f"w{n}" for n in range(VOCABULARY + 1)]
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    if thinks:
+        tokens[THINK], template = "<think>", template + "<think> w1"
+        tokens.append("</think>")
+    level = Tokenizer(models.WordLevel({word: n for n, word in enumerate(tokens)}, tokens[0]))
+    level.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(
         tokenizer_object=level, eos_token=f"w{VOCABULARY}", chat_template=template
     ).save_pretrained(folder)
@@ -135,13 +140,13 @@ class Server:
 
 
 @contextmanager
-def serving(folder, log, *flags, stock=None):
+def serving(folder, log, *flags, stock=None, **variables):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--model", folder, "--host", "127.0.0.1", "--port", port, *flags]
     command = [sys.executable, ROOT / "tests/watched_server.py", "server", *map(str, flags)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
     if blas := find_library("openblas"):  # The BLAS in MLX's wheel for Linux is far slower.
         environment |= {"LD_PRELOAD": blas, "OPENBLAS_NUM_THREADS": "1"}
     with (

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from paged_caches import KINDS, TOKEN
-from servers import VOCABULARY, saved, serving, shaken, text_of, words
+from servers import THINK, VOCABULARY, Answer, saved, serving, shaken, text_of, words
 from small_models import small
 
 FAILING = 0  # A token that `words` never gives.
@@ -21,14 +21,13 @@ def build(kind):
     return small(name, **changes)
 
 
-def serve(folder, kind, *flags, draft_noise=None):
+def serve(folder, kind, *flags, draft_noise=None, **variables):
     name, changes = KINDS[kind]
     if draft_noise is not None:
         draft = shaken(build(kind), draft_noise)
         flags += "--draft-model", saved(folder / "draft", name, draft, **changes)
-    return serving(
-        saved(folder / "model", name, **changes), folder / "log", *flags, stock=build(kind)
-    )
+    model = saved(folder / "model", name, **changes)
+    return serving(model, folder / "log", *flags, stock=build(kind), **variables)
 
 
 @pytest.fixture(
@@ -40,11 +39,10 @@ def serve(folder, kind, *flags, draft_noise=None):
 )
 def server(request, tmp_path_factory):
     """With the default settings. Each test has tokens of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FAILING_TOKEN", str(FAILING))
-        with serve(tmp_path_factory.mktemp("server"), request.param) as running:
-            running.is_recurrent = request.param == "hybrid"
-            yield running
+    folder = tmp_path_factory.mktemp("server")
+    with serve(folder, request.param, FAILING_TOKEN=str(FAILING)) as running:
+        running.is_recurrent = request.param == "hybrid"
+        yield running
 
 
 # mlx-lm serves a request with a seed alone, by other code.
@@ -118,15 +116,34 @@ def test_stream_that_fails_ends_with_the_error(server):
     ("body", "message"),
     [
         ({"prompt": ""}, "no tokens"),
-        ({"prompt": "w1", "stop": [7]}, "Error"),
-        ({"path": "chat/completions", "messages": [7]}, "malformed|int"),
+        ({"prompt": ["w1", "w2"]}, "one string"),
+        ({"prompt": None}, "malformed"),
+        ({"stop": [7]}, "malformed"),
+        ({"seed": -1}, "seed must be"),
+        ({"logit_bias": {"1": None}}, "wrong type"),
+        ({"logit_bias": {VOCABULARY: 5}}, f"has {VOCABULARY} tokens"),
+        ({"logit_bias": {-1: 5}, "seed": 1}, "the token -1"),
+        ({"temperature": 1, "top_k": VOCABULARY}, "top_k"),
+        ({"temperature": 1, "xtc_probability": 0.5, "xtc_threshold": 0.9}, "threshold"),
+        ({"path": "chat/completions", "messages": [7]}, "int"),
+        ({"path": "chat/completions", "messages": [{"content": "w1"}]}, "role"),
     ],
 )
-def test_bad_request_is_refused_and_the_server_goes_on(server, body, message):
-    status, error = server.refusal(**body)
-    assert 400 <= status < 500
-    assert any(part in error for part in message.split("|"))
-    server.ask(words(5, 69), 2)
+def test_bad_request_is_refused_and_harms_no_other(server, body, message):
+    with server.post(prompt="w2", stream=True, max_tokens=20, temperature=1) as running:
+        assert running.readline()
+        status, error = server.refusal(**{"prompt": "w1"} | body)
+        assert running.read().decode().endswith("[DONE]\n\n")
+    assert status == 400
+    assert message in error
+    assert len(server.answer(words(5, 69), 2, temperature=1).reply) == 2
+
+
+def test_model_joins_the_batch_under_either_of_its_names(server):
+    with server.post(prompt="w1", stream=True, max_tokens=10**6) as running:
+        assert running.readline()
+        server.ask(words(5, 72), 2, model=str(server.log.with_name("model")))
+    server.at_rest()
 
 
 def test_penalty_sees_the_tokens_that_were_cached(server):
@@ -185,6 +202,33 @@ def test_other_model_or_adapter_shares_nothing(tmp_path):
 
 
 @both_ways
+def test_model_that_was_saved_again_shares_nothing(tmp_path, way):
+    other = {"model": saved(tmp_path / "other")}
+    with serve(tmp_path, "dense") as server:
+        server.ask(words(40, 0), 3, **way)
+        for changes in ({}, {"num_key_value_heads": 1}):
+            server.answer([1], 1, **other)
+            server.stock = shaken(small("qwen3", **changes), 1.0)
+            saved(tmp_path / "model", model=server.stock, **changes)
+            assert server.ask(words(40, 0), 3, **way).cached == 0
+
+
+@both_ways
+def test_state_is_kept_after_the_message_of_a_tool(tmp_path, way):
+    name, changes = KINDS["hybrid"]
+    folder = saved(tmp_path / "model", name, thinks=True, **changes)
+    messages, prompt = [], []
+    with serving(folder, tmp_path / "log") as server:
+        for turn in range(3):
+            messages.append({"role": "tool", "content": text_of(words(70, turn))})
+            prompt += words(70, turn)
+            body = {"messages": messages, "max_tokens": 3, "logprobs": True} | way
+            with server.post("chat/completions", **body) as reply:
+                answer = Answer([*prompt, THINK, 1], json.load(reply))
+            assert answer.check(build("hybrid")).cached == 70 * turn
+
+
+@both_ways
 def test_byte_limit_of_the_prompt_cache_counts_a_shared_prefix_once(tmp_path, way):
     with serve(tmp_path, "dense", "--prompt-cache-bytes", 600 * TOKEN) as server:
         server.ask(words(323, 0), 2, **way)
@@ -221,6 +265,9 @@ def test_request_that_can_never_fit_is_refused_with_the_sizes(tmp_path, way):
         assert status == 413
         assert f"kv_memory is {limit} bytes" in error
         server.ask(words(150, 2), 20, **way)
+        for _ in range(2):  # The longest that fits does so when it is cached, too.
+            server.ask(words(208, 3), 2, **way)
+        assert server.refusal(prompt=text_of(words(209, 3)), **way)[0] == 413
 
 
 def test_request_that_hangs_up_while_it_waits_is_forgotten(tmp_path):

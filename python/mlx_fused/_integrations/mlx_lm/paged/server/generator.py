@@ -14,8 +14,12 @@ from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache
 
 from ..lists import splittable
 from ..prefixes import PrefixCache
+from .checks import Loaded
 from .requests import Demand, RequestError, Ticket
 from .scheduler import Scheduler
+
+# A chat template opens the reply's thinking within this many tokens of the prompt's end.
+_TAIL = 11
 
 _TOKENS = "prompt_tokens", "reused_tokens", "recomputed_tokens"
 
@@ -42,6 +46,9 @@ class ResponseGenerator(server.ResponseGenerator):  # type: ignore[misc]
         self._ticket: Ticket  # Of the request that was last tokenized.
         self._scheduler: weakref.ref[Scheduler] | None = None
         self._demand = Demand([], 1)  # Of the model that was last used.
+        self._model: Callable[[], Any] = lambda: None
+        self._loaded = Loaded(model_provider)
+        self._fingerprints: dict[Any, object] = {}
         super().__init__(model_provider, self._prefixes)  # It starts the thread.
 
     def stats(self) -> dict[str, int]:
@@ -54,6 +61,7 @@ class ResponseGenerator(server.ResponseGenerator):  # type: ignore[misc]
         return sizes | tokens | {"waiting": waiting + self.requests.qsize()}
 
     def batch_generator(self, model: Any, **options: Any) -> Scheduler:
+        self._note_model()
         key, queue = self.model_provider.model_key, self.requests
         scheduler = Scheduler(
             self._prefixes, key, lambda: self._ticket, lambda: not queue.empty(), model, **options
@@ -122,6 +130,12 @@ class ResponseGenerator(server.ResponseGenerator):  # type: ignore[misc]
 
     def _note_model(self) -> None:
         provider, caches = self.model_provider, list[Any]()
+        if provider.model is not self._model():
+            self._model, self._loaded = weakref.ref(provider.model), Loaded(provider)
+            key, fingerprint = provider.model_key, self._loaded.fingerprint
+            if self._fingerprints.get(key, fingerprint) != fingerprint:
+                self._prefixes.trim_to(n_sequences=0)
+            self._fingerprints[key] = fingerprint
         for model in (provider.model, provider.draft_model):
             caches += make_prompt_cache(model) if model is not None else []
         self._demand = Demand(caches, self.cli_args.prefill_step_size)
@@ -136,26 +150,36 @@ class ResponseGenerator(server.ResponseGenerator):  # type: ignore[misc]
         except Exception as error:
             queue.put(RequestError(400, f"The messages are malformed: {error!r}"))
             return None
+        # The loop batches only requests that give the model the same name.
+        asked, cli = arguments.model, self.cli_args
+        if (asked.model, asked.adapter, cli.adapter_path) == (cli.model, None, None):
+            asked.model = "default_model"
         ticket = self._tickets[id(request)] = Ticket(queue)
         return ticket, request, arguments
 
     def _tokenize(self, tokenizer: Any, request: Any, arguments: Any) -> Any:
         """Also tries what mlx-lm does next with a request, where an error would end its loop."""
-        result = super()._tokenize(tokenizer, request, arguments)
+        self._note_model()
+        try:
+            result = super()._tokenize(tokenizer, request, arguments)
+            self._make_state_machine(self.model_provider.model_key, tokenizer, arguments.stop_words)
+            self._loaded.check_options(arguments)
+        except Exception as error:
+            raise RequestError(400, f"The request is malformed: {error!r}") from None
         tokens, segments, kinds = result[:3]
+        if not tokens:
+            raise RequestError(400, "The prompt has no tokens.")
+        if not isinstance(tokens[0], int):
+            raise RequestError(400, "The prompt must be one string, but got a list.")
+        self._demand.check(len(tokens))
         self._ticket = ticket = self._tickets[id(request)]
         ticket.tokens, ticket.has_images = list(tokens), any(result[4:])
         ticket.ends = dict(zip(accumulate(map(len, segments)), kinds, strict=True))
-        if not tokens:
-            raise RequestError(400, "The prompt has no tokens.")
-        self._note_model()
-        self._demand.check(len(tokens))
-        try:
-            self._make_state_machine(self.model_provider.model_key, tokenizer, arguments.stop_words)
-            server._make_sampler(arguments, tokenizer)
-            server._make_logits_processors(arguments)
-        except Exception as error:
-            raise RequestError(400, f"{type(error).__name__}: {error}") from None
+        # The next turn has no thinking here. mlx-lm marks that only after a user's message, and an
+        # agent's prompt ends with a tool's.
+        tail = max(len(tokens) - _TAIL, 0)
+        if tokenizer.has_thinking and (end := tokenizer.rfind_think_start(tokens, start=tail)) > 0:
+            ticket.ends.setdefault(end, "user")
         return result
 
     def _log_cache_stats(self) -> None:

@@ -22,6 +22,12 @@ class Handler(server.APIHandler):  # type: ignore[misc]
         else:
             super().do_GET()
 
+    def validate_model_parameters(self) -> None:
+        try:
+            super().validate_model_parameters()
+        except TypeError as error:  # mlx-lm answers only to a ValueError.
+            raise ValueError(f"An option has the wrong type: {error}") from None
+
     def handle_completion(self, *arguments: Any) -> None:
         try:
             super().handle_completion(*arguments)

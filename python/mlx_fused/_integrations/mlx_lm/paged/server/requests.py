@@ -79,7 +79,8 @@ class Demand:
         }
 
     def check(self, tokens: int) -> None:
-        needed = bytes_for(self.blocks(tokens)) + self.state_bytes
+        """With a block more, since a request that is cached has to copy its last one."""
+        needed = bytes_for(self.blocks(tokens + BLOCK_SIZE)) + self.state_bytes
         if self.budget and needed > self.budget.limit:
             raise RequestError(
                 413,
