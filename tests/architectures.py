@@ -17,6 +17,7 @@ from unittest import mock
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
+import pytest
 from mlx.utils import tree_map
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
@@ -42,6 +43,8 @@ ALWAYS_AT_ODDS = ("gemma3n", "phi3small", "plamo3")
 AT_ODDS = (*ALWAYS_AT_ODDS, "deepseek_v41")
 # The layers that make a mask of their own once a sequence is long, which it is here.
 SPARSE = {"minimax_m3_vl": 1}
+# These raise in any batch of stock mlx-lm.
+NO_BATCHES = ("afm7", "gemma3n") if OLD_MLX_LM else ()
 
 if OLD_MLX_LM:
     for name in CHECKPOINTS:
@@ -49,10 +52,17 @@ if OLD_MLX_LM:
             NOT_TRIED[name] = "this mlx-lm does not have it"
         elif architecture(name) in ("llama4", "phi3small"):
             NOT_TRIED[name] = "this mlx-lm itself fails on it, at this size"
+    AT_ODDS += ("falcon_h1",)  # Without a cache, only its first layer runs.
 TRIED = [name for name in CHECKPOINTS if name not in NOT_TRIED]
 
 DOCS = ROOT / "docs/models.md"
 MARKER = "<!-- tests/architectures.py writes the rest. -->\n"
+
+
+def if_reliable(name):
+    """The name as a parameter of a test that needs the model's pass without a cache."""
+    why = NOT_TRIED.get(name) or "this mlx-lm differs from itself on it" * (name in AT_ODDS)
+    return pytest.param(name, marks=pytest.mark.skipif(bool(why), reason=why))
 
 
 def names():
@@ -260,7 +270,8 @@ def check(model):
 
 def check_architecture(name):
     model = build(name)
-    return list(outcomes(model, can_batch(model), SPARSE.get(name, 0), name in AT_ODDS))
+    batches = can_batch(model) and name not in NO_BATCHES
+    return list(outcomes(model, batches, SPARSE.get(name, 0), name in AT_ODDS))
 
 
 def table(checked):

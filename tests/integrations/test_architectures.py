@@ -12,7 +12,7 @@ from architectures import DOCS, MARKER, NOT_TRIED, TOLERANCE, TRIED
 from checkpoints import CHECKPOINTS, architecture
 from helpers import distance
 from mlx_fused import accelerate
-from versions import skip_old_mlx_lm
+from versions import OLD_MLX, skip_old_mlx_lm
 
 # The table needs every outcome, so one worker computes them all, once.
 pytestmark = pytest.mark.xdist_group("architectures")
@@ -50,6 +50,9 @@ def test_a_model_is_held_to_stock_only_if_stock_differs_from_a_pass_without_a_ca
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
 @pytest.mark.parametrize("paged", [False, True], ids=["plain", "paged"])
 def test_4_bit_model_in_bfloat16_is_as_near_to_float32_as_stock_is(device, name, paged):
+    if OLD_MLX and name in ("gemma3_text", "gpt_oss"):
+        pytest.skip("with this MLX, stock's own error on it varies too much to be a measure")
+
     def quantized(dtype):
         model = architectures.build(name, moe_intermediate_size=32, intermediate_size=64)
         model.set_dtype(mx.bfloat16)

@@ -193,7 +193,9 @@ WRITES = {
     "of half of the features": lambda bank, a, b, x: bank.__setitem__(
         (..., slice(a, b), slice(16)), x[..., :16]
     ),
-    "that adds": lambda bank, a, b, x: bank.__setitem__(..., (bank + 1).at[:, :, a:b].add(x)),
+    "that adds": lambda bank, a, b, x: bank.__setitem__(
+        slice(None), (bank + 1).at[:, :, a:b].add(x)
+    ),
     "to every other row": lambda bank, a, b, x: bank.__setitem__(
         (..., slice(a, 2 * b - a, 2), slice(None)), x
     ),

@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 
-from architectures import build, decode, serve
+from architectures import build, decode, if_reliable, serve
 from emulator import Emulator
 from helpers import same_bits
 from mlx_fused import accelerate
@@ -113,7 +113,7 @@ GEMMA_4 |= {"layer_types": 2 * WINDOWED["layer_types"]}
         ("llama", ONE_KV_HEAD | WINDOWED, EIGHT_BITS),
         pytest.param("gemma4", GEMMA_4, PAGED, marks=pytest.mark.long),
         *(
-            pytest.param(name, {}, PAGED, marks=pytest.mark.long)
+            pytest.param(name, {}, PAGED, marks=[pytest.mark.long, *if_reliable(name).marks])
             for name in ("gpt_oss", "deepseek_v3", "llama4", "phi", "gpt2")
         ),
     ],

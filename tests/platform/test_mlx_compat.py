@@ -10,13 +10,14 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
-from architectures import build
+from architectures import build, if_reliable
 from helpers import address, call_arguments, normal, primitives, same_bits
 from mlx_fused import _build, accelerate, rope_pool_fused
 from mlx_fused._extension import ext
 from probe import launches, probing
 from small_models import LAYERS, assert_close, pair, small, tokens
 from toolchain import MLX_ROOT, ROOT, require, run, unpacked_wheels
+from versions import skip_old_mlx_lm
 
 # graph.h
 
@@ -149,7 +150,18 @@ def test_decoding_step_reads_projections_without_their_views(backend, name, stri
 # graph.h and rms_norm.h
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "llama4", "gpt_oss", "phi3/phi-4-mini"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "gemma3_text",
+        if_reliable("llama4"),
+        "gpt_oss",
+        pytest.param(
+            "phi3/phi-4-mini", marks=skip_old_mlx_lm("applies a gain by assigning to a slice")
+        ),
+    ],
+)
 def test_norms_gains_and_transposes_are_read_back_out_of_the_graph(device, name):
     # Qwen3 normalises before its transpose, Gemma after, and Llama 4 after its rotation. gpt-oss
     # multiplies whole heads by a gain, and Phi-4 a part of each.

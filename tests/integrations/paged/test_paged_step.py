@@ -10,11 +10,12 @@ import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as caches
 
-from architectures import build, serve, serve_without_a_cache
+from architectures import build, if_reliable, serve, serve_without_a_cache
 from mlx_fused import accelerate
 from mlx_fused._integrations.mlx_lm.paged import order, sequences
 from paged_caches import agree, go_on, merged, prompted
 from small_models import assert_close, small, tokens
+from versions import skip_old_mlx_lm
 
 
 def paged(model):
@@ -29,7 +30,9 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("requests", REQUESTS.values(), ids=REQUESTS.keys())
-@pytest.mark.parametrize("name", ["nemotron_h", "recurrent_gemma", "falcon_h1", "mamba"])
+@pytest.mark.parametrize(
+    "name", ["nemotron_h", "recurrent_gemma", if_reliable("falcon_h1"), "mamba"]
+)
 def test_batch_leaves_each_recurrent_state_as_it_would_be_alone(device, name, requests):
     expected = serve_without_a_cache(build(name), requests)
     assert_close(serve(paged(build(name)), requests), expected, 1e-5)
@@ -41,6 +44,14 @@ def test_gemma2_keeps_the_masks_of_a_batch_apart(device, rows):
     report = accelerate(model := small("gemma2"), paged=True)
     assert "a batch of several lengths raised ValueError" in report.no_batches
     assert_close(serve(model, requests), serve_without_a_cache(small("gemma2"), requests))
+
+
+def test_model_that_does_not_ask_its_cache_for_a_mask_is_right_in_a_batch(device, monkeypatch):
+    # As MiniCPM3 and Phixtral are in mlx-lm 0.31.
+    monkeypatch.setattr("mlx_lm.models.qwen3.create_attention_mask", lambda *_: "causal")
+    report = accelerate(model := small("qwen3"), paged=True)
+    assert "does not ask its cache for the mask" in report.no_batches
+    assert_close(serve(model), serve_without_a_cache(small("qwen3")))
 
 
 def test_batch_that_has_to_be_parted_is_refused_below_the_model():
@@ -134,6 +145,9 @@ def test_ctrl_c_anywhere_in_a_step_harms_no_sequence(models):
     assert at > 50
 
 
+needs_a_stream = skip_old_mlx_lm("cannot be told which stream to generate on")
+
+
 def answer(model, length):
     with mx.stream(mx.cpu):
         stream = mx.default_stream(mx.cpu)
@@ -141,6 +155,7 @@ def answer(model, length):
         return [token for token, _ in steps]
 
 
+@needs_a_stream
 def test_thread_waits_for_a_step_that_another_is_evaluating_however_long_it_takes(monkeypatch):
     wide = {"intermediate_size": 8192, "num_hidden_layers": 3}
     stock, model = small(**wide), paged(small(**wide))
@@ -155,6 +170,7 @@ def test_thread_waits_for_a_step_that_another_is_evaluating_however_long_it_take
         assert len(long.result()) == 2
 
 
+@needs_a_stream
 def test_look_at_the_keys_keeps_no_other_thread_out(monkeypatch):
     monkeypatch.setattr(order, "_TO_BEGIN", 0.0)
     with mx.stream(mx.cpu):

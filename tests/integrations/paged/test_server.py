@@ -121,6 +121,7 @@ def test_stream_that_fails_ends_with_the_error(server):
         ({"stop": [7]}, "malformed"),
         ({"seed": -1}, "seed must be"),
         ({"logit_bias": {"1": None}}, "wrong type"),
+        ({"top_p": 2}, "top_p"),
         ({"logit_bias": {VOCABULARY: 5}}, f"has {VOCABULARY} tokens"),
         ({"logit_bias": {-1: 5}, "seed": 1}, "the token -1"),
         ({"temperature": 1, "top_k": VOCABULARY}, "top_k"),

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -55,13 +56,22 @@ def why_no_batches(model: Any, used: Any, unused: Any) -> str | None:
     for name in {type(one).__module__ for one in model.modules()} & _WRONG_IN_BATCHES.keys():
         return _WRONG_IN_BATCHES[name]
     model(mx.zeros((1, 1), mx.int32), cache=unused)
+    masks = []
+
+    def make_mask(cache: PagedKVCache, *args: Any, **kwargs: Any) -> Any:
+        masks.append(PagedKVCache.make_mask(cache, *args, **kwargs))
+        return masks[-1]
+
     try:
         batch = [a.merge([a, *[b] * (_ROWS - 1)]) for a, b in zip(used, unused, strict=True)]
+        for cache in caches_in(batch):
+            if type(cache) is PagedKVCache:
+                vars(cache)["make_mask"] = partial(make_mask, cache)
         for tokens in (1, 2):
             model(mx.zeros((_ROWS, tokens), mx.int32), cache=batch)
     except Exception as error:  # The report has it.
         return raised("a batch of several lengths", error)
-    return None
+    return None if masks else "it does not ask its cache for the mask that hides a batch's padding"
 
 
 def is_recurrent(cache: Any) -> bool:

@@ -22,11 +22,20 @@ class Handler(server.APIHandler):  # type: ignore[misc]
         else:
             super().do_GET()
 
+    def do_POST(self) -> None:
+        try:
+            super().do_POST()
+        except RequestError as error:
+            self._answer(error.status, {"error": str(error)})
+
     def validate_model_parameters(self) -> None:
+        """mlx-lm hangs up on a TypeError, and 0.31 on a ValueError too."""
         try:
             super().validate_model_parameters()
-        except TypeError as error:  # mlx-lm answers only to a ValueError.
-            raise ValueError(f"An option has the wrong type: {error}") from None
+        except TypeError as error:
+            raise RequestError(400, f"An option has the wrong type: {error}") from None
+        except ValueError as error:
+            raise RequestError(400, str(error)) from None
 
     def handle_completion(self, *arguments: Any) -> None:
         try:
