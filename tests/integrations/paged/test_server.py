@@ -140,6 +140,18 @@ def test_bad_request_is_refused_and_harms_no_other(server, body, message):
     assert len(server.answer(words(5, 69), 2, temperature=1).reply) == 2
 
 
+def test_bias_applies_to_its_own_request_alone(server):
+    def ask(number):
+        if number % 3 < 2:
+            return server.ask(words(3 + number, 200 + number), 1 + number % 5)
+        answer = server.answer(words(3 + number, 200 + number), 6, logit_bias={number: 100})
+        assert answer.reply == [number] * 6
+        return answer
+
+    with ThreadPoolExecutor(4) as clients:
+        assert len(list(clients.map(ask, range(24)))) == 24
+
+
 def test_model_joins_the_batch_under_either_of_its_names(server):
     with server.post(prompt="w1", stream=True, max_tokens=10**6) as running:
         assert running.readline()

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, count, pairwise
 from typing import Any, NamedTuple
 
+import mlx_lm
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -30,6 +31,10 @@ _REPORT_EVERY = 5.0
 # After a step has failed, each of its requests has to give this many tokens alone. Two, since the
 # batch computes one token ahead.
 _PROBATION = 2
+
+# In this mlx-lm, a request without logits processors leaves its empty list in the batch, where it
+# takes the place of a later request's processors.
+_MIXES_UP_EMPTY_LISTS = mlx_lm.__version__.startswith("0.31.")
 
 
 class _Progress(NamedTuple):
@@ -121,6 +126,8 @@ class Scheduler:
         self, segments: Any, max_tokens: list[int], caches: Any, all_tokens: Any, **options: Any
     ) -> list[int]:
         """The caches that the server has found are dropped, since a waiting request holds none."""
+        if _MIXES_UP_EMPTY_LISTS and not any(options["logits_processors"]):
+            options["logits_processors"] = [[lambda _, logits: logits]]
         ticket = self._current()
         uid, tokens = next(self._uids), list(ticket.tokens)
         self._waiting.append(_Job(uid, ticket, tokens, max_tokens[0], options, len(all_tokens[0])))
