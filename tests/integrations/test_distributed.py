@@ -3,7 +3,9 @@
 import faulthandler
 import os
 import socket
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,7 +17,7 @@ from architectures import decode
 from helpers import distance
 from mlx_fused import accelerate
 from small_models import small, tokens
-from toolchain import ROOT, run
+from toolchain import ROOT
 from versions import skip_old_mlx_lm
 
 
@@ -52,18 +54,35 @@ def in_one_process(how):
     return [in_two_chunks(small("qwen2")), with_kv_bits(small("qwen2"))]
 
 
+def two_free_ports():
+    """The first of them. The one after a free port is often a client's that has just closed."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe, suppress(OSError, OverflowError):
+            port = probe.getsockname()[1]
+            with socket.create_server(("127.0.0.1", port + 1)):
+                return port
+
+
 @pytest.mark.parametrize("cache", ["stock", "paged"])
 @pytest.mark.parametrize(
     "how", ["sharded", pytest.param("pipelined", marks=skip_old_mlx_lm("cannot pipeline Qwen2"))]
 )
 def test_model_gives_the_logits_of_one_process(tmp_path, how, cache):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     launch = "from mlx._distributed_utils.launch import main; main()"
-    flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", port]
+    flags = [
+        "--backend",
+        "ring",
+        "--hosts",
+        "127.0.0.1",
+        "-n",
+        2,
+        "--starting-port",
+        two_free_ports(),
+    ]
     flags += ["--env", f"PYTHONPATH={os.pathsep.join([str(ROOT / 'tests'), *sys.path[1:]])}"]
     program = sys.executable, __file__, tmp_path, how, cache
-    run(sys.executable, "-c", launch, *flags, *program, timeout=120)
+    command = [sys.executable, "-c", launch, *map(str, [*flags, *program])]
+    subprocess.run(command, check=True, timeout=120)  # It ends with 0 even if a rank fails.
     with mx.stream(mx.cpu):
         expected = in_one_process(how)
     for rank in range(2):
