@@ -48,6 +48,7 @@ nanobind_add_module(
   csrc/backend/threads.cpp
   csrc/mlx_compat/graph.cpp
   csrc/mlx_compat/rms_norm.cpp
+  csrc/mlx_compat/term.cpp
   csrc/module.cpp
   csrc/paged/checks.cpp
   csrc/paged/ordering.cpp

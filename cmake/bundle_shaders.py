@@ -28,7 +28,7 @@ def inline(root: Path, name: str, seen: set[str]) -> str:
 def interface_kernel(root: Path) -> str:
     """A kernel name that changes with what the host and the shaders have to agree on."""
     shared = sorted(root.glob("kernels/*/args.h")) + sorted(root.glob("kernels/*/*.metal"))
-    shared.append(root / "kernels/common/indices.h")
+    shared += [root / "kernels/common/indices.h", root / "kernels/common/floats.h"]
     code = re.sub(r"//.*|\s", "", "".join(path.read_text(encoding="ascii") for path in shared))
     return "mlx_fused_interface_" + hashlib.sha256(code.encode()).hexdigest()[:16]
 

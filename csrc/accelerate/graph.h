@@ -5,6 +5,7 @@
 #include <climits>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "csrc/mlx_compat/buffers.h"
 #include "csrc/mlx_compat/graph.h"
@@ -41,25 +42,46 @@ class Graph {
     }
   }
 
-  ~Graph() { release_in_reverse(nodes_); }
+  ~Graph() {
+    for (; !nodes_.empty(); nodes_.pop_back()) {
+      release_if_dropped(nodes_.back());
+    }
+  }
 
   // Each follows its inputs. A node with several outputs is there once.
   const Arrays& nodes() const { return nodes_; }
 
+  bool has(const mx::array& x) const { return number_of(x) >= 0 && number_of(x) != kUnseen; }
+
+  // Visits each node before its inputs, so that the largest match is found first. It skips what a
+  // replacement has left unused, and takes the inputs of such a node away.
+  void visit_backwards(const auto& visit) {
+    for (size_t i = nodes_.size(); i-- > 0;) {
+      if (!release_if_dropped(nodes_[i])) {
+        visit(std::as_const(nodes_[i]));
+      }
+    }
+  }
+
   // Makes the arrays of `found` the outputs of the node that has `put`, in the same order, so that
   // whoever holds one gets the new result. Refuses if that node would then wait for itself.
   bool replace(const Arrays& found, Arrays put) {
-    int earliest = kUnseen, latest = last_replaced_;
+    int earliest = kUnseen;
     for (const mx::array& x : found) {
-      const int number = number_of(x);
-      earliest = std::min(earliest, number);
-      latest = std::max(latest, number == kUnseen ? 0 : number);
+      earliest = std::min(earliest, number_of(x));
     }
-    // A replacement gives a node the inputs of later ones, so up to there the order proves nothing.
-    if (leads_to(put[0], found, earliest > last_replaced_ ? earliest : 0)) {
+    while (earliest >= 0 && earliest < int(first_users_.size()) &&
+           first_users_[earliest] < earliest) {
+      earliest = first_users_[earliest];
+    }
+    const std::optional<int> latest = latest_input(put[0], found, earliest);
+    if (!latest) {
       return false;
     }
-    last_replaced_ = latest;
+    first_users_.resize(nodes_.size(), kUnseen);
+    for (int i = *latest; i > earliest; --i) {
+      first_users_[i] = std::min(first_users_[i], std::max(earliest, 0));
+    }
     become_outputs(found, std::move(put));
     return true;
   }
@@ -73,25 +95,31 @@ class Graph {
     return found == numbers_.end() ? kUnseen : found->second;
   }
 
-  // No node with a number below `earliest` depends on `found`.
-  bool leads_to(const mx::array& from, const Arrays& found, int earliest) const {
+  // The highest number behind `from`, or nothing if one of `found` is behind it. No node with a
+  // number below `earliest` depends on those.
+  std::optional<int> latest_input(const mx::array& from, const Arrays& found, int earliest) const {
+    int latest = -1;
     std::vector<const mx::array*> open = {&from};
     std::unordered_set<uintptr_t> closed;
     while (!open.empty() && !std::ranges::count(found, open.back()->id(), &mx::array::id)) {
       const Arrays& inputs = open.back()->inputs();
       open.pop_back();
       for (const mx::array& x : inputs) {
-        if (is_pending(x) && number_of(x) >= earliest && closed.insert(x.id()).second) {
+        const int number = is_pending(x) ? number_of(x) : INT_MIN;
+        if (number >= earliest && closed.insert(x.id()).second) {
           open.push_back(&x);
+          latest = std::max(latest, number == kUnseen ? -1 : number);
         }
       }
     }
-    return !open.empty();
+    return open.empty() ? std::optional(latest) : std::nullopt;
   }
 
   Arrays nodes_;
   std::unordered_map<uintptr_t, int> numbers_;  // Each array's place in nodes_, or -1 if given.
-  int last_replaced_ = -1;
+  // A replacement can give a node inputs that come after it. For each node, this has the first such
+  // node that may depend on it.
+  std::vector<int> first_users_;
 };
 
 }  // namespace mlx_fused

@@ -28,8 +28,13 @@ struct Rule {
   void (*rewrite)(Step& step, Graph& graph) = nullptr;
 };
 
-extern const Rule kRopeCache, kAttention;
+// The most tokens of a sequence in a decoding or verifying step.
+constexpr int kMostNewTokens = 16;
 
-inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention};
+extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm;
+
+// The experts come before the norms, since either would take the sum with the residual.
+inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention, &kGatedDelta,
+                                         &kExperts,   &kRoute,     &kAddRmsNorm};
 
 }  // namespace mlx_fused

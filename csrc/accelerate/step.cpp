@@ -61,11 +61,12 @@ nb::object call_hooked(nb::handle function, const Positional& args, const Keywor
 nb::object run_step(
     Any judge,
     Any observer,
+    int searched,
     bool has_cache,
     nb::handle function,
     const Positional& args,
     const Keywords& kwargs) {
-  return Step(judge, observer, has_cache).call({function, args, kwargs}, true);
+  return Step(judge, observer, searched, has_cache).call({function, args, kwargs}, true);
 }
 
 nb::object call_stand_in(int rule, int number, Any function, nb::args args, nb::kwargs kwargs) {
@@ -73,7 +74,7 @@ nb::object call_stand_in(int rule, int number, Any function, nb::args args, nb::
   const PythonCall stock = {function, args, kwargs};
   Step* step = Step::current();
   if (step) {
-    step->observe("called", stand_in.name);
+    step->observe("called", kRules[rule]->name, stand_in.name);
   }
   return step && step->applies_rules() ? stand_in.call(*step, stock) : stock.run();
 }
@@ -81,17 +82,22 @@ nb::object call_stand_in(int rule, int number, Any function, nb::args args, nb::
 int count_launches(Any value) {
   Arrays roots;
   collect(roots, value, kObjects);
-  return int(std::ranges::count_if(
-      Graph(roots, [](const mx::array&) { return false; }).nodes(), is_launch));
+  const Graph graph(roots, [](const mx::array&) { return false; });
+  int count = 0;
+  for (const mx::array& node : graph.nodes()) {
+    count += is_named(node, "Experts") ? 2 : is_launch(node);
+  }
+  return count;
 }
 
 }  // namespace
 
 Step* Step::current() { return is_tracing() ? nullptr : running; }
 
-Step::Step(nb::handle judge, nb::handle observer, bool has_cache)
+Step::Step(nb::handle judge, nb::handle observer, int searched, bool has_cache)
     : judge_(judge),
       observer_(observer),
+      searched_(searched),
       has_cache_(has_cache),
       outer_(std::exchange(running, this)) {}
 
@@ -110,10 +116,11 @@ nb::object Step::call(const PythonCall& module, bool is_outermost) {
   nb::object result = module.run();
 
   std::optional<Graph> graph;
-  for (const Rule* rule : kRules) {
+  for (size_t i = 0; i < std::size(kRules); ++i) {
+    const Rule* rule = kRules[i];
     // Notes cannot wait for the step's end, since a later layer may evaluate the graph so far.
     if (rule->rewrite && applies_rules() &&
-        (rule->stand_ins.empty() ? is_outermost : !notes_.empty())) {
+        (rule->stand_ins.empty() ? is_outermost && (searched_ >> i & 1) : !notes_.empty())) {
       if (!graph) {
         Arrays roots;
         collect(roots, result, kObjects);
@@ -136,7 +143,7 @@ void define_steps(nb::module_& module) {
       nb::sig("def call_stand_in(*args: object, **kwargs: object) -> object"));
   module.def(
       "run_step", run_step, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
-      nb::arg());
+      nb::arg(), nb::arg());
   module.def("rules", [] {
     nb::typed<nb::dict, nb::str, nb::any> stand_ins;
     for (const Rule* rule : kRules) {

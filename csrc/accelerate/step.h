@@ -25,7 +25,8 @@ class Step {
   static Step* current();
 
   // Without a judge, no rule applies. An observer takes notes for the report of accelerate.
-  Step(nb::handle judge, nb::handle observer, bool has_cache);
+  // Bit i of `searched` says whether the whole step's graph is searched for rule i.
+  Step(nb::handle judge, nb::handle observer, int searched, bool has_cache);
   ~Step();
 
   // Calls a hooked module, and applies the rules to what it has built.
@@ -74,6 +75,7 @@ class Step {
 
  private:
   nb::handle judge_, observer_;
+  int searched_;
   bool has_cache_;
   Step* outer_;
   Arrays given_;  // What was pending before the step began, in the order of the ids.

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/variant.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "csrc/core/errors.h"
@@ -76,6 +77,23 @@ class Arguments {
       wrong_type(name, "a bool", value);
     }
     return value.ptr() == Py_True;
+  }
+
+  // The number of one of the `choices`.
+  uint32_t choice(
+      const char* name, nb::handle value, std::initializer_list<std::string_view> choices) const {
+    if (!PyUnicode_Check(value.ptr())) {
+      wrong_type(name, "a str", value);
+    }
+    const auto found = std::ranges::find(choices, nb::borrow<nb::str>(value).c_str());
+    if (found == choices.end()) {
+      std::string all;
+      for (const std::string_view one : choices) {
+        all.append(all.empty() ? "'" : ", '").append(one).append("'");
+      }
+      refuse(op_, name, " must be one of ", all, ", but got ", nb::repr(value).c_str());
+    }
+    return uint32_t(found - choices.begin());
   }
 
   mx::Stream stream(nb::handle value) const {

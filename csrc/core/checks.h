@@ -42,11 +42,32 @@ inline void check_rank(
   }
 }
 
+inline void check_max_rank(const char* op, const char* name, const mx::array& x, size_t rank) {
+  if (x.ndim() > rank) {
+    refuse(op, name, " must have at most ", rank, " dimensions, but got shape ", x.shape());
+  }
+}
+
 inline void check_shape(
     const char* op, const char* name, const mx::array& x, const mx::Shape& shape, const char* why) {
   if (x.shape() != shape) {
     refuse(op, name, " must have shape ", shape, ", ", why, ", but got ", x.shape());
   }
+}
+
+inline uint32_t checked_count(
+    const char* op, const char* name, int64_t count, int64_t least, int64_t most) {
+  if (count < least || count > most) {
+    refuse(op, name, " must be from ", least, " to ", most, ", but got ", count);
+  }
+  return uint32_t(count);
+}
+
+inline float checked_finite(const char* op, const char* name, double number) {
+  if (!std::isfinite(float(number))) {
+    refuse(op, name, " must be finite, but got ", number);
+  }
+  return float(number);
 }
 
 inline float checked_eps(const char* op, const char* name, double eps) {

@@ -6,11 +6,18 @@
 
 #include "csrc/backend/backend.h"
 #include "kernels/common/args.h"
+#include "kernels/common/floats.h"
 #include "kernels/common/indices.h"
 
 namespace mlx_fused {
 
 constexpr uint32_t ceil_div(uint32_t n, uint32_t d) { return (n + d - 1) / d; }
+
+// The whole SIMD groups of a threadgroup that covers `items` in as few passes as it can, all of
+// about one length.
+constexpr uint32_t threads_for(uint32_t items) {
+  return ceil_div(ceil_div(items, ceil_div(items, kMaxThreads)), kSimdWidth) * kSimdWidth;
+}
 
 inline ElementType element_type_of(const mx::array& x) {
   return x.dtype() == mx::float32 ? ElementType::float32
@@ -36,6 +43,16 @@ inline Weights weights_of(const mx::array* weights) {
   return {
       weights->strides().back(), weights->dtype() == mx::float32 ? kFloat32Weights : kNativeWeights,
       0};
+}
+
+inline FloatArray float_array(const mx::array* x) {
+  if (!x) {
+    return {};
+  }
+  const FloatType type = x->dtype() == mx::float32 ? kFloat32
+      : x->dtype() == mx::float16                  ? kFloat16
+                                                   : kBFloat16;
+  return {x->ndim() ? x->strides().back() : 0, type, 0};
 }
 
 // `x` is a scalar, a vector or a table, or null.
@@ -126,6 +143,8 @@ inline Axes to_axes(const AxisList& list, size_t first = 0) {
 inline Binding binding(const mx::array* x, bool written, bool is_pool = false) {
   return {x && x->size() > 0 ? x : nullptr, written, is_pool};
 }
+
+inline const int64_t* strides_of(const mx::array* x) { return x ? x->strides().data() : nullptr; }
 
 template <typename Args>
 std::span<const std::byte> bytes_of(const Args& args) {

@@ -39,4 +39,17 @@ class FusedPrimitive : public mx::Primitive {
   }
 };
 
+// Adds a node to the graph. `dtypes` has one for each shape that the primitive gives, or more.
+inline Arrays outputs_of(
+    const std::shared_ptr<mx::Primitive>& primitive,
+    const Arrays& inputs,
+    std::initializer_list<mx::Dtype> dtypes) {
+  Arrays outputs;
+  outputs.reserve(dtypes.size());
+  for (mx::Shape& shape : primitive->output_shapes(inputs)) {
+    outputs.emplace_back(std::move(shape), dtypes.begin()[outputs.size()], primitive, inputs);
+  }
+  return as_siblings(std::move(outputs));
+}
+
 }  // namespace mlx_fused

@@ -40,15 +40,20 @@ inline void become_outputs(const Arrays& arrays, Arrays outputs) {
   as_siblings(std::move(outputs));
 }
 
-// Empties a list in which each node follows its inputs. To free a pending node MLX builds a hash
-// map of its inputs, which costs more than making the node did. One without inputs is spared that.
-inline void release_in_reverse(Arrays& nodes) {
+// The handles of `x`, in Python, in C++ and among the inputs and siblings of nodes.
+inline long holders_of(const mx::array& x) {
   static_assert(sizeof(mx::array) == sizeof(std::shared_ptr<void>), "an array is only a handle");
-  for (; !nodes.empty(); nodes.pop_back()) {
-    if (reinterpret_cast<const std::shared_ptr<void>&>(nodes.back()).use_count() == 1) {
-      nodes.back().inputs().clear();
-    }
+  return reinterpret_cast<const std::shared_ptr<void>&>(x).use_count();
+}
+
+// If the caller's is the last handle of a pending node, lets go of the node's inputs. To free a
+// node MLX builds a hash map of its inputs, which costs more than making the node did.
+inline bool release_if_dropped(mx::array& node) {
+  const bool is_dropped = holders_of(node) == 1;
+  if (is_dropped) {
+    node.inputs().clear();
   }
+  return is_dropped;
 }
 
 // Whether nothing will read `input`, one of `inputs`, after the primitive that is being evaluated.

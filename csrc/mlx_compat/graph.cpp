@@ -64,15 +64,18 @@ std::optional<int> first_updated_row(const mx::array& x) {
   return start_of_update(x, "SliceUpdate", 2);
 }
 
+float float_of(const mx::array& one) {
+  return one.dtype() == mx::float32 ? *one.data<float>()
+      : one.dtype() == mx::float16  ? float(*one.data<mx::float16_t>())
+      : one.dtype() == mx::bfloat16 ? float(*one.data<mx::bfloat16_t>())
+                                    : NAN;
+}
+
 std::optional<float> broadcast_constant(const mx::array& x) {
   if (!is_pending(x) || !is_named(x, "Broadcast") || !is_constant(x.inputs()[0])) {
     return std::nullopt;
   }
-  const mx::array& one = x.inputs()[0];
-  const float value = one.dtype() == mx::float32 ? *one.data<float>()
-      : one.dtype() == mx::float16               ? float(*one.data<mx::float16_t>())
-      : one.dtype() == mx::bfloat16              ? float(*one.data<mx::bfloat16_t>())
-                                                 : NAN;
+  const float value = float_of(x.inputs()[0]);
   return std::isfinite(value) ? std::optional(value) : std::nullopt;
 }
 

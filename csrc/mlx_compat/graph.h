@@ -17,6 +17,9 @@ inline bool is_pending(const mx::array& x) {
 
 inline bool is_constant(const mx::array& x) { return x.ndim() == 0 && x.is_available(); }
 
+// The value of a constant, or NaN if it is no float.
+float float_of(const mx::array& one);
+
 // Whether the caller's is the only reference to `x` and to its buffer. A pending node holds its
 // inputs, and MLX holds their buffers until its kernel has finished.
 inline bool is_unused(const mx::array& x) { return x.is_donatable(); }

@@ -30,10 +30,6 @@ MF_FUNC Floats tanh(Floats x) {
   return magnitude < 0.35f ? x * series : Floats(Words((1.0f - e) / (1.0f + e)) ^ sign);
 }
 
-MF_FUNC float sum_of(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return a + b; });
-}
-
 // Calls body(first, count) for groups of at most four of `size` columns, with the count as a type.
 // The sums of four columns fit in the registers of every instruction set.
 template <typename Body>

@@ -5,6 +5,8 @@
 
 namespace mlx_fused {
 
+MF_FUNC bool is_nan(float x) { return (Scalar::as_bits(x) & 0x7fffffffu) > 0x7f800000u; }
+
 MF_FUNC float inverse_rms(float sum_of_squares, uint32_t count, float eps) {
   return Scalar::rsqrt(Scalar::fma(sum_of_squares, 1.0f / float(count), eps));
 }

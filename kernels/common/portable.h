@@ -50,6 +50,7 @@ struct Scalar {
   static MF_FUNC F min(F a, F b) { return metal::precise::fmin(a, b); }
   static MF_FUNC F max(F a, F b) { return metal::precise::fmax(a, b); }
   static MF_FUNC F rint(F x) { return metal::precise::rint(x); }
+  static MF_FUNC F sqrt(F x) { return metal::precise::sqrt(x); }
   static MF_FUNC F rsqrt(F x) { return metal::precise::rsqrt(x); }
   static MF_FUNC F exp2(F x) { return metal::fast::exp2(x); }
   static MF_FUNC F log2(F x) { return metal::precise::log2(x); }
@@ -78,6 +79,7 @@ struct Scalar {
 #endif
   static MF_FUNC F fma(F a, F b, F c) { return fmaf(a, b, c); }
   static MF_FUNC F rint(F x) { return rintf(x); }
+  static MF_FUNC F sqrt(F x) { return sqrtf(x); }
   static MF_FUNC F log2(F x) { return log2f(x); }
   static MF_FUNC F tanh(F x) { return tanhf(x); }
 #endif

@@ -1,9 +1,9 @@
 // The mixture-of-experts epilogue on the CPU.
 #pragma once
 
+#include "kernels/common/activations.h"
 #include "kernels/common/cpu/rows.h"
 #include "kernels/moe/args.h"
-#include "kernels/moe/silu.h"
 
 namespace mlx_fused::moe {
 namespace {
@@ -34,6 +34,7 @@ template <typename T>
 void weighted_sum(
     const SumBuffers<T>& b, const SumArgs& a, Options options, uint32_t begin, uint32_t end) {
   const Scratch<uint32_t> routing(a.experts);
+  routing[0] = Scalar::as_bits(1.0f);  // It stays if there are no weights.
   const Scratch<uint32_t> gains(options.norm ? a.width : 0);
   widen_weights<T>(gains.data(), b.norm_weight, a.norm, 0, a.width);
   const bool contiguous = a.expert_feature == 1 && (!a.has_residual || a.residual_feature == 1);

@@ -1,9 +1,9 @@
 // The bodies of the mixture-of-experts epilogue on Metal and CUDA.
 #pragma once
 
+#include "kernels/common/activations.h"
 #include "kernels/common/gpu/chunk.h"
 #include "kernels/moe/args.h"
-#include "kernels/moe/silu.h"
 
 namespace mlx_fused {
 namespace moe {
@@ -58,7 +58,9 @@ MF_FUNC Chunk weighted_chunk(
       const uint32_t expert = smaller(batch + s, a.experts - 1);
       chunks[s] = load<T>(
           b.experts + experts_at + expert * a.expert_stride, a.expert_feature, count, access);
-      weights[s] = load_weight<T>(b.routing, a.routing, routing_at + expert * a.routing.stride);
+      weights[s] = a.routing.type == kNoWeights
+          ? 1.0f
+          : load_weight<T>(b.routing, a.routing, routing_at + expert * a.routing.stride);
     }
     MF_UNROLL
     for (uint32_t s = 0; s < kExpertsInFlight; ++s) {

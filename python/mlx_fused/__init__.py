@@ -8,7 +8,16 @@ from . import moe, sglang
 from ._backends import register_library
 from ._build import VERSION as __version__
 from ._integrations.mlx_lm import PrefixCache, accelerate, cache_stats, restore, to_paged
-from ._ops import append_kv, copy_blocks, locate_tokens, paged_attention, rope, rope_pool_fused
+from ._ops import (
+    add_rms_norm,
+    append_kv,
+    copy_blocks,
+    gated_delta_step,
+    locate_tokens,
+    paged_attention,
+    rope,
+    rope_pool_fused,
+)
 from ._ops.rotary import Rotary
 
 __all__ = [
@@ -16,9 +25,11 @@ __all__ = [
     "Rotary",
     "__version__",
     "accelerate",
+    "add_rms_norm",
     "append_kv",
     "cache_stats",
     "copy_blocks",
+    "gated_delta_step",
     "locate_tokens",
     "moe",
     "paged_attention",

@@ -29,12 +29,22 @@ Tuple<mx::array, mx::array> bind_weighted_sum_rms_norm(
   return out.tuple({out.array(), out.array()});
 }
 
+Tuple<mx::array, mx::array> bind_add_rms_norm(
+    Any x, Any residual, Any weight, Any eps, Any stream) {
+  const Arguments read("add_rms_norm");
+  Results out(add_rms_norm(
+      read.array("x", x), read.array("residual", residual), read.array("weight", weight),
+      read.real("eps", eps), read.stream(stream)));
+  return out.tuple({out.array(), out.array()});
+}
+
 }  // namespace
 
 void define_family(nb::module_& module) {
   define_op(module, "silu_mul", bind_silu_mul);
   define_op(module, "weighted_sum", bind_weighted_sum);
   define_op(module, "weighted_sum_rms_norm", bind_weighted_sum_rms_norm);
+  define_op(module, "add_rms_norm", bind_add_rms_norm);
 }
 
 }  // namespace mlx_fused::moe

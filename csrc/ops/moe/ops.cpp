@@ -41,12 +41,6 @@ void launch(
       stream);
 }
 
-void check_max_rank(const char* op, const char* name, const mx::array& x, size_t rank) {
-  if (x.ndim() > rank) {
-    refuse(op, name, " must have at most ", rank, " dimensions, but got shape ", x.shape());
-  }
-}
-
 // Inputs: gate and up.
 class SiluMul : public Differentiable {
  public:
@@ -90,17 +84,18 @@ class SiluMul : public Differentiable {
   }
 };
 
+mx::array rms_norm_formula(const mx::array& x, const mx::array& weight, float eps, mx::Stream s) {
+  const mx::array mean = mx::mean(mx::square(x, s), -1, true, s);
+  return mx::multiply(
+      mx::multiply(x, mx::rsqrt(mx::add(mean, mx::array(eps), s), s), s), weight, s);
+}
+
 // Inputs: experts and weights, then the residual if any, then the norm's weight if any.
 class WeightedSum : public Differentiable {
  public:
-  static Arrays apply(Arrays inputs, float eps, mx::Stream stream) {
-    auto primitive = std::make_shared<WeightedSum>(stream, eps);
-    Arrays outputs;
-    outputs.reserve(2);
-    for (mx::Shape& shape : primitive->output_shapes(inputs)) {
-      outputs.emplace_back(std::move(shape), inputs[kExperts].dtype(), primitive, inputs);
-    }
-    return as_siblings(std::move(outputs));
+  static Arrays apply(const Arrays& inputs, float eps, mx::Stream stream) {
+    const mx::Dtype dtype = inputs[kExperts].dtype();
+    return outputs_of(std::make_shared<WeightedSum>(stream, eps), inputs, {dtype, dtype});
   }
 
   WeightedSum(mx::Stream stream, float eps) : Differentiable(stream), eps_(eps) {}
@@ -163,9 +158,7 @@ class WeightedSum : public Differentiable {
     if (inputs.size() <= kNormWeight) {
       return {sum};
     }
-    const mx::array mean = mx::mean(mx::square(sum, s), -1, true, s);
-    const mx::array factor = mx::rsqrt(mx::add(mean, mx::array(eps_), s), s);
-    return {sum, mx::multiply(mx::multiply(sum, factor, s), inputs[kNormWeight], s)};
+    return {sum, rms_norm_formula(sum, inputs[kNormWeight], eps_, s)};
   }
 
   void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override {
@@ -190,6 +183,66 @@ class WeightedSum : public Differentiable {
   float eps_;
 };
 
+// Inputs: x, the residual and the norm's weight. To the kernel, x is one expert with no weight.
+class AddRmsNorm : public Differentiable {
+ public:
+  AddRmsNorm(mx::Stream stream, float eps) : Differentiable(stream), eps_(eps) {}
+
+  DEFINE_NAME(AddRmsNorm)
+
+  bool is_equivalent(const mx::Primitive& other) const override {
+    return eps_ == static_cast<const AddRmsNorm&>(other).eps_;
+  }
+
+  std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
+    constexpr const char* kOp = "add_rms_norm";
+    const mx::array& x = inputs[0];
+    check_floating(kOp, "x", x);
+    if (x.ndim() == 0 || x.shape(-1) > kMaxWidth) {
+      refuse(kOp, "x must have a last axis of at most 2^30, but got shape ", x.shape());
+    }
+    check_max_rank(kOp, "x", x, kMaxAxes + 1);
+    check_size(kOp, "x", x.shape(), kLog2MaxElements);
+    check_dtype(kOp, "residual", inputs[1], "x", x.dtype());
+    check_shape(kOp, "residual", inputs[1], x.shape(), "as x has");
+    check_weights_dtype(kOp, "weight", inputs[2], "x", x.dtype());
+    check_shape(kOp, "weight", inputs[2], {x.shape(-1)}, "the width of x");
+    return {x.shape(), x.shape()};
+  }
+
+  Mapped vmap(const Arrays& inputs, const std::vector<int>& axes) override {
+    const auto op = [this](const Arrays& x) {
+      return add_rms_norm(x[0], x[1], x[2], eps_, stream());
+    };
+    if (axes[2] >= 0) {
+      return map_by_loop(op, inputs, axes, stream());
+    }
+    const int size = batch_size(inputs, axes);
+    const auto first = [&](int i) { return batch_first(inputs[i], axes[i], size, stream()); };
+    return {op({first(0), first(1), inputs[2]}), {0, 0}};
+  }
+
+ private:
+  Arrays formula(const Arrays& inputs) override {
+    const mx::array sum = mx::add(inputs[0], inputs[1], stream());
+    return {sum, rms_norm_formula(sum, inputs[2], eps_, stream())};
+  }
+
+  void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override {
+    reuse_or_allocate(backend, inputs[1], inputs, outputs[0], outputs);
+    backend.allocate(outputs[1], stream());
+    if (outputs[0].size() > 0) {
+      const SumArrays arrays = {&inputs[0], nullptr,     &inputs[1],
+                                &inputs[2], &outputs[0], &outputs[1]};
+      launch(
+          backend, "weighted_sum", plan_weighted_sum(arrays, eps_, backend), arrays, kSum,
+          stream());
+    }
+  }
+
+  float eps_;
+};
+
 }  // namespace
 
 mx::array silu_mul(const mx::array& gate, const mx::array& up, mx::Stream stream) {
@@ -208,7 +261,7 @@ mx::array weighted_sum(
   if (residual) {
     inputs.push_back(*residual);
   }
-  return WeightedSum::apply(std::move(inputs), 0, stream)[0];
+  return WeightedSum::apply(inputs, 0, stream)[0];
 }
 
 Arrays weighted_sum_rms_norm(
@@ -221,6 +274,17 @@ Arrays weighted_sum_rms_norm(
   return WeightedSum::apply(
       {experts, weights, residual, norm_weight}, checked_eps("weighted_sum_rms_norm", "eps", eps),
       stream);
+}
+
+Arrays add_rms_norm(
+    const mx::array& x,
+    const mx::array& residual,
+    const mx::array& weight,
+    double eps,
+    mx::Stream stream) {
+  const auto primitive =
+      std::make_shared<AddRmsNorm>(stream, checked_eps("add_rms_norm", "eps", eps));
+  return outputs_of(primitive, {x, residual, weight}, {x.dtype(), x.dtype()});
 }
 
 }  // namespace mlx_fused::moe

@@ -23,4 +23,12 @@ Arrays weighted_sum_rms_norm(
     double eps,
     mx::Stream stream);
 
+// Returns the sum and its RMSNorm.
+Arrays add_rms_norm(
+    const mx::array& x,
+    const mx::array& residual,
+    const mx::array& weight,
+    double eps,
+    mx::Stream stream);
+
 }  // namespace mlx_fused::moe

@@ -44,19 +44,19 @@ MoePlan<SumArgs> plan_weighted_sum(const SumArrays& arrays, float eps, const Bac
 
   MoePlan<SumArgs> plan = {};
   SumArgs& args = plan.args;
-  args.experts = experts.shape(-2);
+  const bool is_weighted = arrays[kRouting] != nullptr;
+  args.experts = is_weighted ? experts.shape(-2) : 1;
   args.width = experts.shape(-1);
   args.has_residual = residual != nullptr;
   args.norm_eps = eps;
-  args.expert_stride = experts.strides(-2);
+  args.expert_stride = is_weighted ? experts.strides(-2) : 0;
   args.expert_feature = experts.strides(-1);
   args.residual_feature = residual ? residual->strides(-1) : 0;
   args.routing = weights_of(arrays[kRouting]);
   args.norm = weights_of(arrays[kNormWeight]);
   args.tokens = to_axes(merge_axes(
-      experts.shape(), experts.ndim() - 2,
-      {experts.strides().data(), arrays[kRouting]->strides().data(),
-       residual ? residual->strides().data() : nullptr}));
+      experts.shape(), experts.ndim() - 1 - is_weighted,
+      {strides_of(&experts), strides_of(arrays[kRouting]), strides_of(residual)}));
 
   plan.options.norm = arrays[kNormWeight] != nullptr;
   Alignment alignment(backend);
@@ -65,12 +65,10 @@ MoePlan<SumArgs> plan_weighted_sum(const SumArrays& arrays, float eps, const Bac
   }
   plan.options.access = alignment.access();
 
-  // A row is covered in passes of equal length, by whole SIMD groups. That depends on the width
-  // alone, and so does the order of the norm's sum.
+  // The threads depend on the width alone, and so does the order of the norm's sum.
   const uint32_t chunks = ceil_div(args.width, chunk);
-  const uint32_t passes = ceil_div(chunks, kMaxThreads);
-  args.threads = ceil_div(ceil_div(chunks, passes), kSimdWidth) * kSimdWidth;
-  args.tiles = divisor(plan.options.norm ? 1 : passes);
+  args.threads = threads_for(chunks);
+  args.tiles = divisor(plan.options.norm ? 1 : ceil_div(chunks, kMaxThreads));
   plan.units = uint32_t(arrays[kSum]->size() / args.width);
   const uint32_t partial_sums = plan.options.norm ? args.threads / kSimdWidth : 0;
   plan.grid = {

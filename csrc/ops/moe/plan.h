@@ -21,6 +21,8 @@ using SiluArrays = std::array<const mx::array*, kSiluBuffers>;
 using SumArrays = std::array<const mx::array*, kSumBuffers>;
 
 MoePlan<SiluArgs> plan_silu_mul(const SiluArrays& arrays, const Backend& backend);
+
+// Without routing weights, the experts have no axis of their own, and are added as they are.
 MoePlan<SumArgs> plan_weighted_sum(const SumArrays& arrays, float eps, const Backend& backend);
 
 }  // namespace mlx_fused::moe

@@ -141,6 +141,15 @@ void widen_weights(
   }
 }
 
+// Rounds `size` floats into a contiguous row.
+template <typename T>
+void narrow_row(typename T::Bits* to, const float* from, uint32_t size) {
+  const Row<Float32> wide(reinterpret_cast<const uint32_t*>(from), 1);
+  for_blocks(size, true, [&](uint32_t at, auto count) {
+    Row<T>(to, 1).store(at, count, wide.load(at, count));
+  });
+}
+
 template <typename T>
 float inverse_rms_of(Row<T> row, uint32_t size, float eps) {
   Block sum = {};
@@ -148,8 +157,7 @@ float inverse_rms_of(Row<T> row, uint32_t size, float eps) {
     const Block x = row.load(at, count);
     sum = {Vector::fma(x.even, x.even, sum.even), Vector::fma(x.odd, x.odd, sum.odd)};
   });
-  return inverse_rms(
-      reduce(sum.even + sum.odd, [](Floats a, Floats b) { return a + b; }), size, eps);
+  return inverse_rms(sum_of(sum.even + sum.odd), size, eps);
 }
 
 // A row that is read as its RMSNorm. `weights` comes from widen_weights.

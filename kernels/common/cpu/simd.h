@@ -124,6 +124,10 @@ MF_FUNC float reduce(Floats x, Combine combine) {
   }
 }
 
+MF_FUNC float sum_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
 // Reads and writes kLanes float16 values.
 #if defined(__AVX512F__)
 // The unmasked intrinsics trip -Wmaybe-uninitialized in GCC 12.

@@ -109,6 +109,11 @@ MF_FUNC void stage(MF_SHARED typename T::Bits* to, uint32_t count, uint32_t acce
   store_as<T, MF_SHARED uint2*, MF_SHARED uint4*>(to, 1, count, access, chunk);
 }
 
+template <typename T>
+MF_FUNC typename T::Bits rounded(float x) {
+  return (typename T::Bits)(narrow(T(), x, x));
+}
+
 // Spells out a stride that the access implies, so that a specialised kernel need not multiply by
 // it.
 MF_FUNC int64_t feature_stride(int64_t stride, uint32_t access) {

@@ -18,6 +18,7 @@ MF_FUNC void synchronize_threadgroup() {
 }
 
 MF_FUNC float sum_over_simdgroup(float x) { return metal::simd_sum(x); }
+MF_FUNC uint32_t max_over_simdgroup(uint32_t x) { return metal::simd_max(x); }
 MF_FUNC bool any_in_simdgroup(bool x) { return metal::simd_any(x); }
 MF_FUNC float from_lane_xor(float x, uint16_t mask) { return metal::simd_shuffle_xor(x, mask); }
 
@@ -63,6 +64,18 @@ MF_FUNC float sum_over_simdgroup(float x) {
     x += __shfl_xor_sync(0xffffffffu, x, distance);
   }
   return x;
+}
+
+MF_FUNC uint32_t max_over_simdgroup(uint32_t x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(0xffffffffu, x);
+#else
+  MF_UNROLL
+  for (int distance = kSimdWidth / 2; distance > 0; distance /= 2) {
+    x = larger(x, __shfl_xor_sync(0xffffffffu, x, distance));
+  }
+  return x;
+#endif
 }
 
 MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {

@@ -1,4 +1,4 @@
-"""Speeds up the attention layers of an mlx-lm model in place, with no code for any one model."""
+"""Speeds up the layers of an mlx-lm model in place, with no code for any one model."""
 
 from dataclasses import replace
 from functools import cache
@@ -38,6 +38,7 @@ def _report(named: dict[str, Any], outcomes: list[Outcome], paged: bool, gate: G
     return replace(
         Report(*fields),
         rules={name: sum(one.rules.get(name, 0) for one in outcomes) for name in ext.rules()},
+        left_to_stock={name: why for one in outcomes for name, why in one.left_to_stock.items()},
         launches=Launches(*(sum(one.launches[side] for one in outcomes) for side in (0, 1))),
         no_batches=next(filter(None, (one.no_batches for one in outcomes)), None),
         tuning=gate.timings,
@@ -53,12 +54,14 @@ def accelerate(
     kv_memory: int | None = None,
     tune: bool = True,
 ) -> Report:
-    """Speed up what an mlx-lm model does between its QKV projections and its output projections.
+    """Speed up an mlx-lm model's attention, its experts and its gated delta layers.
 
     The model's own code still runs, and rules then put our ops in the place of parts of the graph
     that it has built. So a layer rotates Q and K and updates its cache in one launch, and uses
-    ``paged_attention`` where that is faster than stock attention. The rules need no known class:
-    the models of mlx-vlm and mlx-audio work too, and so does your own, but they are not paged.
+    ``paged_attention`` where that is faster than stock attention. In a decoding or verifying step,
+    a router is one launch, the experts two, and a gated delta layer one between its projections.
+    The rules need no known class: the models of mlx-vlm and mlx-audio work too, and so does your
+    own, but they are not paged.
 
     The model is changed in place, and its parameters are not. Calling this twice is harmless. If
     it raises, the model is as it was. For its report, it runs the model's code several times on a
@@ -69,6 +72,7 @@ def accelerate(
         model: The model.
         paged: Make ``model.make_cache()`` give paged caches in the place of plain and
             sliding-window ones. A batch then has no padding, and copies of a cache share memory.
+            Gated delta layers can then give their last tokens back, as drafting needs.
         kv_bits: 4 or 8, to quantize the pools. Needs ``paged``.
         kv_group_size: 32, 64 or 128: how many features share a scale. It must divide the head size.
         kv_memory: The most bytes that the pools and kept recurrent states may take, while they grow
@@ -81,8 +85,9 @@ def accelerate(
         A report that prints as a summary. ``fused``, ``attention`` and ``paged`` list the paths of
         the attention modules that are so. ``skipped``, ``stock_attention`` and ``not_paged`` map
         the path of each other one to the reason. ``rules`` says how often each rule applies in a
-        decoding step, ``launches`` counts that step's kernels without and with us, and ``tuning``
-        has the times and the choices.
+        decoding step, and ``left_to_stock`` why one of the other rules passed a layer over.
+        ``launches`` counts that step's kernels without and with us, and ``tuning`` has the times
+        and the choices.
 
     Raises:
         ValueError: An option is wrong, or ``kv_bits`` or ``kv_memory`` is given and no layer can
@@ -111,9 +116,13 @@ def accelerate(
             raise ValueError(f"[accelerate] {name} needs a layer that can be paged, but {why}")
         for outcome in outcomes:
             batching = Batching.ONE_AT_A_TIME if outcome.no_batches else Batching.UNPADDED
-            owner = hooks.Owner(cache(gate.judge), None, batching if paged else Batching.STOCK)
+            # A search of the whole graph costs a step time, so it needs a match in the trial.
+            searched = sum(1 << i for i, name in enumerate(ext.rules()) if outcome.rules.get(name))
+            owner = hooks.Owner(
+                cache(gate.judge), None, batching if paged else Batching.STOCK, searched
+            )
             for path in outcome.hooked:
-                hooks.hook(named[path], owner)
+                hooks.hook(named[path], owner, paged and path in outcome.recurrent)
         budget = next((one.stores.budget for one in pagers.values()), Budget())
         for outcome in outcomes:
             if (maker := outcome.paged_by) is not None:
@@ -121,7 +130,7 @@ def accelerate(
                 keeps = maker in pagers and pagers[maker].format == format
                 stores = (pager := pagers[maker] if keeps else Pager(format)).stores
                 stores.admit, stores.footprint = gate.require_pools, outcome.footprint
-                stores.budget = budget
+                stores.budget, pager.keeps_history = budget, bool(outcome.recurrent)
                 hooks.page(named[maker], pager)
         if report.paged:
             budget.set_limit(kv_memory and int(kv_memory), weight_bytes(model))

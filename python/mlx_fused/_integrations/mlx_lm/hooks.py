@@ -15,7 +15,7 @@ from typing import Any
 from ..._extension import ext
 from ..._patches import original, stock_of
 from .classes import transparent_subclass
-from .paged import step
+from .paged import history, step
 from .paged.batches import Batching, caches_in
 from .paged.model import MAKE_CACHE, PAGER, Pager
 
@@ -48,10 +48,13 @@ class Owner:
     judge: Callable[..., str | None] | None = None  # Without one, no rule applies.
     observer: object = None
     batching: Batching = Batching.STOCK
+    searched: int = -1  # Bit i says whether a step's whole graph is searched for rule i.
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caches = caches_in([*args[1:], *kwargs.values()])
-        call = partial(ext.run_step, self.judge, self.observer, bool(caches), function)
+        call = partial(
+            ext.run_step, self.judge, self.observer, self.searched, bool(caches), function
+        )
         try:
             _set_stand_ins(True)
             return step.run(call, args, kwargs, caches, self.batching)
@@ -87,7 +90,7 @@ def _hooked_copy(module: Any, memo: dict[int, Any] | None = None) -> Any:
 
 
 @cache
-def _subclass(stock: Any, pages: bool) -> type:
+def _subclass(stock: Any, pages: bool = False, is_recurrent: bool = False) -> type:
     own: dict[str, object] = {"__reduce_ex__": _reduce_as_stock}
     own |= {name: _hooked_copy for name in ("__copy__", "__deepcopy__") if not hasattr(stock, name)}
     if any("__call__" in vars(cls) for cls in stock.__mro__):
@@ -96,15 +99,15 @@ def _subclass(stock: Any, pages: bool) -> type:
         def __call__(*args: Any, **kwargs: Any) -> Any:
             return ext.call_hooked(stock.__call__, args, kwargs)
 
-        own["__call__"] = __call__
+        own["__call__"] = history.recording(__call__) if is_recurrent else __call__
     if pages:
         own["make_cache"] = MAKE_CACHE
     return transparent_subclass(stock, own)
 
 
-def hook(module: Any, owner: Owner) -> None:
+def hook(module: Any, owner: Owner, is_recurrent: bool = False) -> None:
     unhook(module)
-    object.__setattr__(module, "__class__", _subclass(stock_of(type(module)), False))
+    object.__setattr__(module, "__class__", _subclass(stock_of(type(module)), False, is_recurrent))
     vars(module)[_OWNER] = owner
 
 

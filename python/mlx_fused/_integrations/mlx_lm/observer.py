@@ -54,6 +54,7 @@ class Observer:
     def __init__(self, named: Mapping[str, Any], layers: Collection[str]) -> None:
         self.layers = dict.fromkeys(layers)
         self._named, self._paths = named, {id(module): path for path, module in named.items()}
+        self.recurrent: set[str] = set()  # The gated delta layers.
         self._running: list[str] = []
         self.begin_step(is_first=True)
 
@@ -61,6 +62,7 @@ class Observer:
         self._is_first = is_first
         self.launches = 0
         self.rules = Counter[str]()
+        self.left_to_stock: dict[str, str] = {}  # The first reason of each rule.
         self.caches: dict[str, list[Any]] = {}  # Of each module that has run.
         self._calls: dict[str, set[str]] = defaultdict(set)
         self._reasons: dict[tuple[str, str], str | None] = {}
@@ -80,8 +82,11 @@ class Observer:
     def leave(self) -> None:
         self._running.pop()
 
-    def called(self, function: str) -> None:
-        self._calls[self._layer()].add(function)
+    def called(self, rule: str, function: str) -> None:
+        if rule == "gated_delta":
+            self.recurrent.update([path for path in self._running if self.caches[path]][-1:])
+        else:
+            self._calls[self._layer()].add(function)
 
     def applied(self, rule: str) -> None:
         self.rules[rule] += 1
@@ -89,6 +94,8 @@ class Observer:
 
     def declined(self, rule: str, why: str | None) -> None:
         self._reasons.setdefault((self._running[-1], rule), why)
+        if why and rule not in ("rope_cache", "attention"):  # Those have a reason for each layer.
+            self.left_to_stock.setdefault(rule, why)
 
     def needs_evaluated(self, x: mx.array) -> None:
         """As a real first step would have evaluated it."""

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from .startup import Timing
 
 
+_NOUNS = {"gated_delta": "gated delta layers", "experts": "layers of experts", "route": "routers"}
+
+
 def _reasons(verb: str, reasons: dict[str, str]) -> list[str]:
     return [f"  {count} {verb}: {why}" for why, count in Counter(reasons.values()).items()]
 
@@ -28,6 +31,8 @@ class Report:
         paged: Those whose keys and values are in pools. Without ``paged=True``, this and
             ``not_paged`` are empty.
         rules: How often each rule applies in a decoding step of one sequence.
+        left_to_stock: For the rules of experts, routers, gated delta layers and norms, the first
+            reason that one did not apply.
         launches: Of that step, without and with us.
         no_batches: Why a paged batch runs one sequence at a time, if it does.
         tuning: Each kernel that was timed against stock MLX, with both times and the choice. The
@@ -44,6 +49,7 @@ class Report:
     launches: Launches = field(default_factory=Launches)
     no_batches: str | None = None
     tuning: list[Timing] = field(default_factory=list, compare=False)
+    left_to_stock: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         total = len(self.fused) + len(self.skipped)
@@ -53,5 +59,10 @@ class Report:
         lines += _reasons("skipped", self.skipped) + _reasons("not paged", self.not_paged)
         if self.paged or self.not_paged:
             lines += _reasons("with stock attention", self.stock_attention)
+        for rule, noun in _NOUNS.items():
+            count, why = self.rules.get(rule), self.left_to_stock.get(rule)
+            if count or why:
+                rest = f"; stock where {why}" if why else ""
+                lines.append(f"  {count or 0} {noun} fused{rest}")
         lines += [f"  {timing}" for timing in self.tuning if timing.choice == "stock"]
         return "\n".join(lines)

@@ -27,10 +27,12 @@ class Outcome:
 
     verdicts: dict[str, Verdict]
     hooked: Collection[str] = ()
+    recurrent: Collection[str] = ()  # The gated delta layers among those.
     paged_by: str | None = None  # The path of the module whose make_cache has to page.
     footprint: Footprint = field(default_factory=Footprint)
     no_batches: str | None = None  # Why its sequences have to run one at a time.
     rules: Mapping[str, int] = field(default_factory=dict)
+    left_to_stock: Mapping[str, str] = field(default_factory=dict)
     launches: tuple[int, int] = (0, 0)
 
 
@@ -103,8 +105,13 @@ class _Trial:
         self._run(parents, stock, None, None)
         # A hook costs a step time, so the numbered blocks around the layers go without.
         around = {p for one in stock.layers for p in _lineage(one) if not re.search(r"\b\d", p)}
-        hooked = self.named.keys() & {*around, *_lineage(self.path), *stock.layers}
-        no_pools, outcome = gate.why_no_pools, Outcome({}, hooked)
+        hooked = self.named.keys() & {
+            *around,
+            *_lineage(self.path),
+            *stock.layers,
+            *stock.recurrent,
+        }
+        no_pools, outcome = gate.why_no_pools, Outcome({}, hooked, stock.recurrent)
         ours = Observer(self.named, stock.layers)
         if make_pager and not no_pools:
             try:
@@ -126,7 +133,11 @@ class _Trial:
         if no_pools:
             verdicts = {path: one._replace(not_paged=no_pools) for path, one in verdicts.items()}
         return replace(
-            outcome, verdicts=verdicts, rules=ours.rules, launches=(stock.launches, ours.launches)
+            outcome,
+            verdicts=verdicts,
+            rules=ours.rules,
+            left_to_stock=ours.left_to_stock,
+            launches=(stock.launches, ours.launches),
         )
 
 

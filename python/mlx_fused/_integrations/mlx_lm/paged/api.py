@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from . import history
 from .blocks import BLOCK_SIZE
 from .cache import PagedKVCache
 from .lists import leaves_of, map_caches
@@ -107,7 +108,9 @@ def to_paged(model: Any, caches: Any) -> list[Any]:
             with budget.lock:
                 done[id(empty)] = _filled(empty, dense, starts) if dense.offset else empty
         elif type(dense) is type(empty) and (not is_paged or dense._place() == empty._place()):
-            done[id(empty)] = copy.deepcopy(dense)
+            done[id(empty)] = twin = copy.deepcopy(dense)
+            if history.of(empty):
+                history.begin(twin)
         else:
             wanted = "a dense cache of one sequence" if is_paged else f"a {type(empty).__name__}"
             raise ValueError(

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from ...._patches import is_from_mlx, is_method_of, stock_of
-from . import guards
+from . import guards, history
 from .batches import is_recurrent
 from .cache import PagedKVCache
 from .lists import leaves_of, map_caches, splittable
@@ -76,6 +76,7 @@ class Pager:
         self.format = format
         self.stores = Stores(admit, is_lazy)
         self.has_paged = False
+        self.keeps_history = False  # Of the recurrent layers' caches.
 
     def __deepcopy__(self, memo: object) -> "Pager":
         """A copy of a model has pools and a budget of its own."""
@@ -83,6 +84,7 @@ class Pager:
         footprint = self.stores.footprint
         twin.stores.footprint = replace(footprint, shapes=copy.deepcopy(footprint.shapes))
         twin.stores.budget.limit = self.stores.budget.limit
+        twin.keeps_history = self.keeps_history
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,7 +100,7 @@ class Pager:
         def paged(cache: Any) -> Any:
             layer = next(layers)
             if why_not_paged(cache):
-                return cache
+                return history.begin(cache) if self.keeps_history else cache
             self.has_paged = True
             store = store_for(getattr(cache, "max_size", None))
             return done.setdefault(id(cache), PagedKVCache(store, layer))

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ...._extension import ext
+from . import history
 from .batches import Batching, Call, must_part, one_at_a_time
 from .blocks import blocks_for
 from .cache import PagedKVCache
@@ -27,6 +28,8 @@ def _saved(value: Any) -> Any:
 def _state_of(cache: Any) -> dict[str, Any]:
     if type(cache) is PagedKVCache:
         return vars(cache).copy()
+    if history.of(cache):  # It knows its states by their handles.
+        return vars(cache) | {"cache": list(cache.cache)}
     return {name: _saved(value) for name, value in vars(cache).items()}
 
 
@@ -41,9 +44,10 @@ def _check_owner(values: list[Any]) -> None:
                 )
 
 
-def _check_lengths(batches: dict[Store, Batch]) -> None:
-    """mlx-lm trims layer by layer, so a window that refuses leaves the earlier ones trimmed."""
-    lengths = {batch.sequences[0].length for batch in batches.values() if batch.sequences} - {0}
+def _check_lengths(batches: dict[Store, Batch], others: list[Any]) -> None:
+    """mlx-lm trims layer by layer, so a layer that refuses leaves the earlier ones trimmed."""
+    lengths = {batch.sequences[0].length for batch in batches.values() if batch.sequences}
+    lengths = {*lengths, *map(history.length_of, others)} - {0}
     if len(lengths) > 1 and next(iter(batches)).stores.footprint.has_a_key_a_token:
         raise ValueError(
             f"[accelerate] The layers' caches hold different numbers of tokens, {sorted(lengths)}, "
@@ -86,7 +90,7 @@ def run(
             if len({store.stores for store in batches}) > 1:
                 _check_owner(values)
             elif batches and inputs is not None and inputs.ndim == 2:
-                _check_lengths(batches)
+                _check_lengths(batches, others)
                 _make_room(batches, inputs)
             if must_part(paged, others, batching):
                 return one_at_a_time(call, args, kwargs, paged, others)

@@ -1,6 +1,6 @@
 """The use of paged_attention, on pools or on one of mlx-lm's caches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import mlx.core as mx
 from ...._extension import ext
 from ...._ops import paged_attention
 from ..paged.blocks import BLOCK_SIZE
-from .use import DTYPES, Comparison, Race, Storage, Use, dense_storages
+from .use import DTYPES, Comparison, Race, Storage, CacheUse, dense_storages
 
 # Keys that are too few to be split, and enough for more spans than one SIMD group merges.
 _UNSPLIT, _MANY_SPANS = 77, 8400
@@ -24,7 +24,7 @@ _RACE_KEYS, _RACE_BYTES = 4096, 128 << 20
 
 
 @dataclass(frozen=True)
-class Attention(Use):
+class Attention(CacheUse):
     kernel = "attention"
     group: int  # Query heads for each KV head.
     kv_heads: int
@@ -33,7 +33,7 @@ class Attention(Use):
     window: int | None  # That of its pools.
 
     @classmethod
-    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+    def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> CacheUse:
         heads, kv_heads, size, v_size, sinks, window = numbers
         return cls(
             dtype,
@@ -45,7 +45,7 @@ class Attention(Use):
             window or None,
         )
 
-    def on_each_cache(self) -> list[Use]:
+    def on_each_cache(self) -> Sequence[CacheUse]:
         # mlx-lm refuses sinks on a quantized cache.
         dense = [one for one in dense_storages(*self.sizes) if not (one.format and self.sinks)]
         return [self, *(replace(self, storage=storage, window=None) for storage in dense)]

@@ -9,20 +9,20 @@ import mlx.core as mx
 from ...._extension import ext
 from ...._ops import copy_blocks
 from ..paged.blocks import BLOCK_SIZE
-from .use import Comparison, Storage, Use
+from .use import Comparison, Storage, CacheUse
 
 _BLOCKS = 6
 
 
 @dataclass(frozen=True)
-class PoolUse(Use):
+class PoolUse(CacheUse):
     """A use that depends only on a layer's pools."""
 
     kv_heads: int
     sizes: tuple[int, int]  # Of a head of K, and of V.
 
     @classmethod
-    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+    def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> CacheUse:
         kv_heads, k_size, v_size = numbers
         return cls(dtype, storage, kv_heads, (k_size, v_size))
 

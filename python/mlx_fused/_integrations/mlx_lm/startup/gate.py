@@ -2,29 +2,26 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 
 import mlx.core as mx
 
 from ...._backends import default_backend
 from ..paged.pools import Format
-from . import attention, blocks, check, rope, tune
-from .use import DTYPES, Storage, Use
+from . import attention, blocks, check, delta, experts, norm, rope, router, tune
+from .use import DTYPES, Use
 
 # For each kind of question, the uses that read its numbers.
 USES: dict[str, tuple[type[Use], ...]] = {
     "rope_cache": (rope.FusedWrite,),
     "attention": (attention.Attention,),
     "pools": (rope.SlotWrite, blocks.Gather, blocks.CopyBlocks),
+    "gated_delta": (delta.GatedDelta,),
+    "experts": (experts.Experts,),
+    "route": (router.Route,),
+    "add_rms_norm": (norm.AddRmsNorm,),
 }
 
 _ADVICE = "Please run `mlx-fused selftest`, and put its output in a bug report."
-
-
-def _as_timed(use: Use) -> Use:
-    """A time holds for any size of group."""
-    paged, format = use.storage
-    return replace(use, storage=Storage(paged, format and format._replace(group_size=0)))
 
 
 class Gate:
@@ -39,9 +36,7 @@ class Gate:
 
     def judge(self, device: int, kind: str, *numbers: int) -> str | None:
         """The reason to leave a call to stock MLX, if there is one. `device` keeps memos apart."""
-        paged, bits, group_size, dtype, *sizes = numbers
-        storage = Storage(bool(paged), Format(bits, group_size) if bits else None)
-        uses = [cls.read(DTYPES[dtype], storage, *sizes) for cls in USES[kind]]
+        uses = [cls.read(*numbers) for cls in USES[kind]]
         if self._collected is not None:
             self._collected |= {other: None for use in uses for other in use.on_each_cache()}
             return None
@@ -49,7 +44,7 @@ class Gate:
         for use in uses:
             if why := self._faults.get(use.kernel):
                 return why
-            if _as_timed(use) in self._slower:
+            if use.as_timed() in self._slower:
                 return "stock MLX is faster on this device"
         return None
 
@@ -61,23 +56,27 @@ class Gate:
 
     @property
     def why_no_pools(self) -> str | None:
-        return next((why for kernel, why in self._faults.items() if kernel != "attention"), None)
+        return next(filter(None, (self._faults.get(cls.kernel) for cls in USES["pools"])), None)
 
     def check_and_time(self, times: bool) -> bool:
         """Ends the collecting. Returns whether anything is left out."""
         uses, self._collected = list(self._collected or ()), None
         self._check(uses, stacklevel=3)
         uses = [use for use in uses if times and use.kernel not in self._faults]
-        timed = tune.time_uses(use for use in uses if not (use.storage.paged and self.why_no_pools))
+        timed = tune.time_uses(u for u in uses if not (u.cache == "paged" and self.why_no_pools))
         self.timings = list(timed.values())
-        self._slower = {_as_timed(use) for use, one in timed.items() if one.choice == "stock"}
+        self._slower = {use.as_timed() for use, one in timed.items() if one.choice == "stock"}
         return bool(self._faults or self._slower)
 
     def _check(self, uses: Iterable[Use], stacklevel: int) -> None:
         try:
             backend = default_backend()
         except RuntimeError as error:
-            for kernel in {"rope", "attention"} - self._faults.keys():
+            for kernel in {
+                "rope",
+                "attention",
+                *(use.kernel for use in uses),
+            } - self._faults.keys():
                 self._leave_out(kernel, f"fails on this device ({error})", stacklevel + 1)
             return
         # The CPU's kernels are the very ones that the tests have run.

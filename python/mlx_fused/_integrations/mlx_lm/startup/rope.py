@@ -1,6 +1,6 @@
 """The uses of the RoPE kernel: a write to pools, and the same fused with norms and rotations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -12,7 +12,7 @@ from ...._backends import Variant
 from ...._extension import ext
 from ...._ops.rotary import Rotary, native_rotation
 from .blocks import PoolUse
-from .use import DTYPES, Comparison, Race, Storage, Use, dense_storages, error_of
+from .use import DTYPES, Comparison, Race, Storage, CacheUse, dense_storages, error_of
 
 # The plan gives a thread more heads as the tokens of a call grow, and each count is a variant.
 _PLANS = [Variant(heads_per_thread=heads) for heads in (1, 2, 4)]
@@ -62,7 +62,7 @@ def _normed(x: mx.array, weight: mx.array | None) -> mx.array:
     return x if weight is None else x * mx.rsqrt(x.square().mean(-1, True) + _EPS) * weight
 
 
-def _weight(use: Use, seed: int, size: int, dtype: mx.Dtype | None) -> mx.array | None:
+def _weight(use: CacheUse, seed: int, size: int, dtype: mx.Dtype | None) -> mx.array | None:
     return None if dtype is None else (1 + use.normal(seed, size) / 4).astype(dtype)
 
 
@@ -71,14 +71,16 @@ def _slots(call: Call) -> mx.array:
     return mx.arange(call.batch)[:, None] * _ROWS + _FIRST_ROW + mx.arange(call.tokens)
 
 
-def _caches(use: Use, like: list[mx.array]) -> list[Any]:
+def _caches(use: CacheUse, like: list[mx.array]) -> list[Any]:
     """For K and for V, filled with other rows."""
     sides = [use.normal(7, *x.shape[:2], _ROWS, x.shape[3]) for x in like]
     paged = use.storage.paged
     return [use.storage.store(mx.contiguous(x.swapaxes(1, 2)) if paged else x) for x in sides]
 
 
-def _compare_caches(use: Use, written: list[Any], new: list[mx.array], plan: Variant) -> Comparison:
+def _compare_caches(
+    use: CacheUse, written: list[Any], new: list[mx.array], plan: Variant
+) -> Comparison:
     """The new rows are in their places, and no other row has changed."""
 
     def rows(cache: Any) -> mx.array:
@@ -107,7 +109,7 @@ class SlotWrite(PoolUse):
 
 
 @dataclass(frozen=True)
-class FusedWrite(Use):
+class FusedWrite(CacheUse):
     kernel = "rope"
     counts: tuple[int, int]  # The heads of Q, and of K and V.
     sizes: tuple[int, int]  # Those of a head of Q and K, and of V.
@@ -115,13 +117,13 @@ class FusedWrite(Use):
     norms: tuple[mx.Dtype | None, ...]  # Of the weights for Q and for K.
 
     @classmethod
-    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> Use:
+    def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> CacheUse:
         q_heads, heads, size, v_size, dims, traditional, has_gain, *norms = numbers
         rotation = Rotation(dims, bool(traditional), 1.25 if has_gain else 1.0)
         weights = tuple(DTYPES[code] for code in norms)
         return cls(dtype, storage, (q_heads, heads), (size, v_size), rotation, weights)
 
-    def on_each_cache(self) -> list[Use]:
+    def on_each_cache(self) -> Sequence[CacheUse]:
         return [self, *(replace(self, storage=one) for one in dense_storages(*self.sizes))]
 
     def _inputs(self, call: Call) -> list[mx.array]:

@@ -34,7 +34,7 @@ class Timing:
 
     def __str__(self) -> str:
         return (
-            f"{self.kernel}, {self.cache} cache, {self.shape}: "
+            f"{self.kernel}, {self.cache and f'{self.cache} cache, '}{self.shape}: "
             f"ours {self.ours:.1f} us, stock {self.stock:.1f} us; uses {self.choice}"
         )
 
@@ -59,9 +59,7 @@ def _run(use: Use, race: Race) -> Timing:
             break
     unit, is_slower = 1e6 / race.layers, ratio > _CLEARLY_SLOWER
     times = median(ours) * unit, median(stock) * unit
-    return Timing(
-        use.kernel, str(use.storage), race.shape, *times, "stock" if is_slower else "ours"
-    )
+    return Timing(use.kernel, use.cache, race.shape, *times, "stock" if is_slower else "ours")
 
 
 def time_uses(uses: Iterable[Use]) -> dict[Use, Timing]:

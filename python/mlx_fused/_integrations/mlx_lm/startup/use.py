@@ -1,8 +1,9 @@
 """What the check and the tuning need to know about a kernel, and the data that they run it on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
@@ -67,14 +68,22 @@ class Use(ABC):
 
     kernel: ClassVar[str]
     dtype: mx.Dtype
-    storage: Storage
 
     @classmethod
     @abstractmethod
-    def read(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> "Use":
-        """`numbers` are the rest of what its rule tells the gate."""
+    def read(cls, *numbers: int) -> "Use":
+        """`numbers` are what its rule tells the gate."""
 
-    def on_each_cache(self) -> list["Use"]:
+    @property
+    def cache(self) -> str:
+        """The kind of cache that it works on, if any."""
+        return ""
+
+    def as_timed(self) -> "Use":
+        """Uses that give the same here share one time."""
+        return self
+
+    def on_each_cache(self) -> Sequence["Use"]:
         """Itself, and what it becomes on each other cache that its layer may be given."""
         return [self]
 
@@ -90,9 +99,41 @@ class Use(ABC):
         """It leaves the global random state alone."""
         return mx.random.normal(shape, key=mx.random.key(seed)).astype(self.dtype)
 
+
+@dataclass(frozen=True)
+class CacheUse(Use):
+    """A use that reads or writes keys and values."""
+
+    storage: Storage
+
+    @classmethod
+    def read(cls, *numbers: int) -> Use:
+        paged, bits, group_size, dtype, *sizes = numbers
+        storage = Storage(bool(paged), Format(bits, group_size) if bits else None)
+        return cls.read_sizes(DTYPES[dtype], storage, *sizes)
+
+    @classmethod
+    @abstractmethod
+    def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> "CacheUse":
+        """`numbers` are the rest."""
+
+    @property
+    def cache(self) -> str:
+        return str(self.storage)
+
+    def as_timed(self) -> Use:
+        """A time holds for any size of group."""
+        paged, format = self.storage
+        return replace(self, storage=Storage(paged, format and format._replace(group_size=0)))
+
     def heads(self, seed: int, batch: int, heads: int, tokens: int, size: int) -> mx.array:
         """[batch, heads, tokens, size], laid out as a projection gives it."""
         return self.normal(seed, batch, tokens, heads, size).swapaxes(1, 2)
+
+
+def chained(layer: Callable[[Any, int], Any], first: Any, layers: int) -> Callable[[], Any]:
+    """A step for a Race, in which each layer gets its number and the result of the one before."""
+    return lambda: reduce(layer, range(layers), first)
 
 
 def error_of(ours: mx.array, stock: mx.array) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
+from .. import history
 from ..batches import is_recurrent
 from ..blocks import BLOCK_SIZE, blocks_for
 from ..cache import PagedKVCache
@@ -90,6 +91,7 @@ class Parts:
             return None
         caches = [copy.copy(one) for one in self._recurrent]
         for cache in caches:
+            history.forget(cache)
             cache.__dict__ = tree_map(_own_buffer, vars(cache))
         leaves: Any = tree_flatten([vars(cache) for cache in caches])
         arrays = [x for _, x in leaves if isinstance(x, mx.array)]

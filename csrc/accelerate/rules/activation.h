@@ -1,0 +1,77 @@
+// Reads an expert's activation out of what its down projection is given.
+#pragma once
+
+#include "csrc/accelerate/rules/formulas.h"
+#include "csrc/ops/experts/op.h"
+
+namespace mlx_fused {
+
+// It takes each constant from the graph, as the model has rounded it.
+struct ActivationMatch {
+  experts::Activation f = experts::kSilu;
+  Term gate, up;
+  bool is_gated = false;
+
+  bool read(const Term& hidden) {
+    if (read_function(hidden)) {
+      up = gate;
+      return true;
+    }
+    return is_gated = hidden.is_either_way("Multiply", [&](const Term& a, const Term& b) {
+      if (!read_function(a)) {
+        return false;
+      }
+      float low = -INFINITY;
+      up = b.without("Add", f.offset).without("Minimum", f.up_limit).without("Maximum", low);
+      if (low == -f.up_limit && f.up_limit > 0) {
+        return true;
+      }
+      f.up_limit = INFINITY;
+      return false;
+    });
+  }
+
+  bool operator==(const ActivationMatch& other) const {
+    return is_gated == other.is_gated && !std::memcmp(&f, &other.f, sizeof f);
+  }
+
+ private:
+  bool read_function(const Term& x) {
+    f = experts::kSilu;
+    if (x.is("Square")) {
+      f.is_relu2 = true;
+      return x[0].is_with("Maximum", 0, [&](const Term& input) { return read_input(input); });
+    }
+    return x.is_either_way("Multiply", [&](const Term& a, const Term& b) {
+      f = experts::kSilu;
+      if (b.is("Sigmoid")) {
+        return b[0].without("Multiply", f.slope) == a && read_input(a);
+      }
+      return a.is_with("Multiply", 0.5f, [&](const Term& input) {
+        return b.is_with("Add", 1, [&](const Term& tanh) { return read_gelu(tanh, input); });
+      });
+    });
+  }
+
+  // tanh(c * (x + d * x^3)), where 1 + tanh(t) is twice the sigmoid of 2t.
+  bool read_gelu(const Term& tanh, const Term& input) {
+    float c = 1, d = 1;
+    const auto is_polynomial = [&](const Term& linear, const Term& rest) {
+      const Term cube = rest.without("Multiply", d);
+      return linear == input && cube.is("Power") && cube[0] == input && cube[1].constant() == 3;
+    };
+    if (!tanh.is("Tanh") || !tanh[0].without("Multiply", c).is_either_way("Add", is_polynomial)) {
+      return false;
+    }
+    f.slope = 2 * c;
+    f.cubic = 2 * c * d;
+    return read_input(input);
+  }
+
+  bool read_input(const Term& input) {
+    gate = input.without("Minimum", f.gate_limit);
+    return true;
+  }
+};
+
+}  // namespace mlx_fused

@@ -1,0 +1,5 @@
+add_family(
+  experts
+  SOURCES binding.cpp op.cpp plan.cpp
+  # A token's bits must not depend on which variant of a kernel its strides choose.
+  CUDA_FLAGS --fmad=false)

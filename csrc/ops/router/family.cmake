@@ -1,0 +1,1 @@
+add_family(router SOURCES binding.cpp op.cpp)

@@ -1,0 +1,167 @@
+// The bodies of the experts' two kernels on Metal and CUDA.
+#pragma once
+
+#include "kernels/experts/gpu_dot.h"
+
+namespace mlx_fused {
+namespace experts {
+
+// A variable index would move the pointers out of the registers.
+template <typename T>
+MF_FUNC MatrixBuffers<T> matrix_of(Buffers<T> b, uint32_t role) {
+  return role == kRouted    ? b.matrices[kRouted]
+      : role == kShared     ? b.matrices[kShared]
+      : role == kRoutedGate ? b.matrices[kRoutedGate]
+                            : b.matrices[kSharedGate];
+}
+
+// The same four features of all of a token's pieces lie side by side, as its threads read them.
+MF_FUNC int64_t
+hidden_at(const MF_CONSTANT Args& a, uint32_t token, uint32_t piece, uint32_t feature) {
+  return int64_t(token) * a.pieces * kPiece + (feature / 4 * a.pieces + piece) * 4 + feature % 4;
+}
+
+template <typename T>
+MF_FUNC Features load_features(
+    const MF_DEVICE typename T::Bits* from, int64_t stride, uint32_t count, uint32_t access) {
+  Features x;
+  MF_UNROLL
+  for (uint32_t first = 0; first < kPiece; first += T::kWidth) {
+    const Values<T> some =
+        unpack<T>(load<T>(from + first * stride, stride, count - smaller(first, count), access));
+    MF_UNROLL
+    for (uint32_t i = 0; i < T::kWidth; ++i) {
+      x.at[first + i] = some.at[i];
+    }
+  }
+  return x;
+}
+
+// With kWhole, only an unquantized row can end within a piece.
+MF_FUNC uint32_t features_in(uint32_t piece, uint32_t size, Options options) {
+  const bool is_full = options.access == kWhole && (options.formats >> kPlain & 1) == 0;
+  return is_full ? uint32_t(kPiece) : smaller(kPiece, size - piece * kPiece);
+}
+
+// Leaves each row's sum over the SIMD group in `partial`, for the whole threadgroup.
+MF_FUNC void share_sums(Sums sums, uint32_t tid, MF_SHARED float* partial) {
+  MF_UNROLL
+  for (uint32_t r = 0; r < kRows; ++r) {
+    const float total = sum_over_simdgroup(sums.at[r]);
+    if (tid % kSimdWidth == 0) {
+      partial[tid / kSimdWidth * kRows + r] = total;
+    }
+  }
+  synchronize_threadgroup();
+}
+
+// A threadgroup has kUpRows hidden features of one token. The lanes take a row's pieces in turn.
+template <typename T>
+MF_FUNC void up_thread(
+    Buffers<T> b,
+    const MF_CONSTANT Args& a,
+    Options options,
+    uint32_t group,
+    uint32_t tid,
+    MF_SHARED float* partial) {
+  const uint32_t token = divide(group, a.tiles);
+  const uint32_t first = (group - token * a.tiles.value) * kUpRows;
+  const Owner owner = owner_of<T>(b, a, token, first / kPiece);
+  if (!owner.is_valid) {
+    return;
+  }
+  const float weight = weight_of<T>(b, a, token, owner);
+  const uint32_t first_row = owner.piece * kPiece + first % kPiece;
+  const uint32_t size = a.hidden_size[owner.role];
+  const uint32_t role = owner.role + (tid < kUpThreads / 2 ? 0 : uint32_t(kRoutedGate));
+  const MatrixBuffers<T> data = matrix_of<T>(b, role);
+  const int64_t stride = feature_stride(a.row_stride, options.access);
+  const MF_DEVICE typename T::Bits* input = b.row + offset_of(a.tokens, kRow, token);
+
+  Sums sums = {};
+  Tile tile = {owner.expert, first_row + tid / kSimdWidth * kRows % kUpRows, size - 1, 0, 0};
+  const uint32_t width = a.matrices[role].format == kAbsent ? 0 : a.width;
+  MF_NO_UNROLL
+  for (tile.piece = tid % kSimdWidth; tile.piece * kPiece < width; tile.piece += kSimdWidth) {
+    tile.count = features_in(tile.piece, width, options);
+    const Features x =
+        load_features<T>(input + tile.piece * kPiece * stride, stride, tile.count, options.access);
+    sums = add_piece<T>(sums, data, a.matrices[role], tile, x, options);
+  }
+  share_sums(sums, tid, partial);
+
+  if (tid < kUpRows) {
+    const uint32_t row = smaller(first_row + tid, size - 1);
+    const uint32_t gate_role = owner.role + kRoutedGate;
+    const float up = partial[tid] + bias_of<T>(data, a.matrices[role], owner.expert, row);
+    const float gate = partial[kUpRows + tid] +
+        bias_of<T>(matrix_of<T>(b, gate_role), a.matrices[gate_role], owner.expert, row);
+    const bool is_gated = a.matrices[gate_role].format != kAbsent;
+    const float value = weight * activate<Scalar>(a.activation, is_gated, gate, up);
+    b.hidden[hidden_at(a, token, first / kPiece, first % kPiece + tid)] =
+        first_row + tid < size ? value : 0.0f;
+  }
+}
+
+// A threadgroup has kRows features of one token's result. Its threads take the hidden pieces in
+// turn, so that small experts still keep every lane busy.
+template <typename T>
+MF_FUNC void down_thread(
+    Buffers<T> b,
+    const MF_CONSTANT Args& a,
+    Options options,
+    uint32_t group,
+    uint32_t tid,
+    uint32_t threads,
+    MF_SHARED float* partial) {
+  const uint32_t token = divide(group, a.tiles);
+  const uint32_t first_row = (group - token * a.tiles.value) * kRows;
+  const uint32_t row = smaller(first_row + tid, a.width - 1);
+  float total = 0.0f;
+  if (tid < kRows && a.has_row) {
+    total = widen(T(), b.row[offset_of(a.tokens, kRow, token) + row * a.row_stride], 0);
+  }
+
+  Sums sums = {};
+  MF_NO_UNROLL
+  for (uint32_t piece = tid; piece < a.pieces; piece += threads) {
+    const Owner owner = owner_of<T>(b, a, token, piece);
+    if (!owner.is_valid) {
+      continue;
+    }
+    Features x;
+    MF_UNROLL
+    for (uint32_t first = 0; first < kPiece; first += 4) {
+      const Chunk chunk =
+          as_chunk(*(const MF_DEVICE uint4*)(b.hidden + hidden_at(a, token, piece, first)));
+      MF_UNROLL
+      for (uint32_t i = 0; i < 4; ++i) {
+        x.at[first + i] = Scalar::as_float(chunk.words[i]);
+      }
+    }
+    const MF_CONSTANT Matrix& m = a.matrices[owner.role];
+    const MatrixBuffers<T> data = owner.role == kRouted ? b.matrices[kRouted] : b.matrices[kShared];
+    const uint32_t count = features_in(owner.piece, a.hidden_size[owner.role], options);
+    const Tile tile = {owner.expert, first_row, a.width - 1, owner.piece, count};
+    sums = add_piece<T>(sums, data, m, tile, x, options);
+    if (m.has_bias && owner.piece == 0) {
+      const float weight = weight_of<T>(b, a, token, owner);
+      MF_UNROLL
+      for (uint32_t r = 0; r < kRows; ++r) {
+        const float bias = bias_of<T>(data, m, owner.expert, smaller(first_row + r, a.width - 1));
+        sums.at[r] = Scalar::fma(weight, bias, sums.at[r]);
+      }
+    }
+  }
+  share_sums(sums, tid, partial);
+
+  if (tid < kRows && first_row + tid < a.width) {
+    for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
+      total += partial[i * kRows + tid];
+    }
+    b.out[int64_t(token) * a.width + row] = rounded<T>(total);
+  }
+}
+
+}  // namespace experts
+}  // namespace mlx_fused

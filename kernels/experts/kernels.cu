@@ -1,0 +1,42 @@
+// The CUDA entry points of the experts.
+#include "kernels/common/entry.h"
+#include "kernels/experts/gpu.h"
+
+namespace mlx_fused::experts {
+namespace {
+
+// kOnly is the format of all of the launch's matrices, which are aligned. kAbsent takes anything.
+template <typename T, bool kIsUp, uint32_t kOnly>
+__global__ void __launch_bounds__(kIsUp ? uint32_t(kUpThreads) : uint32_t(kMaxThreads))
+    project(Buffers<T> buffers, const __grid_constant__ Args args, Options options) {
+  extern __shared__ float partial[];
+  options = kOnly == kAbsent
+      ? Options{options.access == kWhole ? kWhole : kByElement, (1u << kAbsent) - 1}
+      : Options{kWhole, 1u << kOnly};
+  if constexpr (kIsUp) {
+    up_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, partial);
+  } else {
+    down_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, blockDim.x, partial);
+  }
+}
+
+template <bool kIsUp>
+const void* choose(ElementType type, const void* constants) {
+  const Options& options = *static_cast<const Options*>(constants);
+  const uint32_t formats = options.access == kWhole ? options.formats : 0;
+  return with_element_type(type, [&](auto element) {
+    using T = decltype(element);
+    return formats == 1u << kAffine4 ? host_symbol(project<T, kIsUp, kAffine4>)
+        : formats == 1u << kAffine8  ? host_symbol(project<T, kIsUp, kAffine8>)
+        : formats == 1u << kMxfp4    ? host_symbol(project<T, kIsUp, kMxfp4>)
+        : formats == 1u << kPlain    ? host_symbol(project<T, kIsUp, kPlain>)
+                                     : host_symbol(project<T, kIsUp, kAbsent>);
+  });
+}
+
+}  // namespace
+
+extern const CudaEntry cuda_entries[] = {
+    {"experts_up", choose<true>}, {"experts_down", choose<false>}, {}};
+
+}  // namespace mlx_fused::experts
