@@ -4,7 +4,7 @@ from toolchain import ROOT, run
 
 PROGRAM = """
 #include <cstdio>
-#include "kernels/moe/silu.h"
+#include "kernels/common/activations.h"
 using namespace mlx_fused;
 
 int infinities = 0;
@@ -18,7 +18,7 @@ struct Checked : Scalar {
 int main() {
   float largest = 0;
   for (float gate = -80; gate > -3e38f; gate *= 1.0001f) {
-    largest = fmaxf(largest, fabsf(checked(moe::silu<Checked>(gate))));
+    largest = fmaxf(largest, fabsf(checked(silu<Checked>(gate))));
   }
   std::printf("%d %g", infinities, largest);
 }

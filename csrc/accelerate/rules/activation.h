@@ -36,12 +36,17 @@ struct ActivationMatch {
   }
 
  private:
-  bool read_function(const Term& x) {
+  bool read_function(Term x) {
     f = experts::kSilu;
     if (x.is("Square")) {
       f.is_relu2 = true;
       return x[0].is_with("Maximum", 0, [&](const Term& input) { return read_input(input); });
     }
+    // For the sake of its gradient, MLX's GELU adds a multiple of u - u.
+    x.is_either_way("Add", [&](const Term& value, const Term& zero) {
+      const auto cancels = [](const Term& a, const Term&) { return a.is("Subtract") && a[0] == a[1]; };
+      return zero.is_either_way("Multiply", cancels) && (x = value, true);
+    });
     return x.is_either_way("Multiply", [&](const Term& a, const Term& b) {
       f = experts::kSilu;
       if (b.is("Sigmoid")) {
@@ -53,19 +58,23 @@ struct ActivationMatch {
     });
   }
 
-  // tanh(c * (x + d * x^3)), where 1 + tanh(t) is twice the sigmoid of 2t.
+  // tanh(c * (t + d * t^3)), where 1 + tanh(a) is twice the sigmoid of 2a. `t` is the input, which
+  // may be clipped where the tanh has long been flat.
   bool read_gelu(const Term& tanh, const Term& input) {
-    float c = 1, d = 1;
-    const auto is_polynomial = [&](const Term& linear, const Term& rest) {
+    float c = 1, d = 1, low = -INFINITY, high = INFINITY;
+    const auto is_polynomial = [&](const Term& t, const Term& rest) {
       const Term cube = rest.without("Multiply", d);
-      return linear == input && cube.is("Power") && cube[0] == input && cube[1].constant() == 3;
+      return cube.is("Power") && cube[0] == t && cube[1].constant() == 3 &&
+          (t == input || t.without("Minimum", high).without("Maximum", low) == input);
     };
     if (!tanh.is("Tanh") || !tanh[0].without("Multiply", c).is_either_way("Add", is_polynomial)) {
       return false;
     }
     f.slope = 2 * c;
     f.cubic = 2 * c * d;
-    return read_input(input);
+    constexpr float kFlat = 10;
+    const bool is_flat = c > 0 && d > 0 && c * high * (1 + d * high * high) > kFlat;
+    return low == -high && is_flat && read_input(input);
   }
 
   bool read_input(const Term& input) {

@@ -100,8 +100,8 @@ def _bench_ops(options: argparse.Namespace, facts: dict[str, Any]) -> None:
     if choices:
         print("Forced:", ", ".join(f"{name} {value}" for name, value in choices.items()))
     print(report.HEADER, flush=True)
-    sizes = options.tokens or ([1, 8, 64, 512, 4096] if on_gpu() else [1, 64, 512])
-    work = [(op, tokens) for op in options.ops or report.CONTESTS for tokens in sizes]
+    ops = options.ops or report.CONTESTS
+    work = [(op, tokens) for op in ops for tokens in options.tokens or report.usual_sizes(op)]
     results = []
     for done, (op, tokens) in enumerate(work):
         _progress(f"[{done + 1}/{len(work)}] {op}, {tokens} tokens")

@@ -118,13 +118,13 @@ HEADER = (
 def tuning(timings: Sequence[Timing]) -> str:
     """A table of what accelerate timed at start-up, if it timed anything."""
     lines = [
-        f"| {one.kernel:<9} | {one.cache:<5} | {one.shape:<39} | {one.ours:>8.1f} "
+        f"| {one.kernel:<12} | {one.cache:<5} | {one.shape:<39} | {one.ours:>8.1f} "
         f"| {one.stock:>9.1f} | {one.choice:<5} |\n"
         for one in timings
     ]
     header = (
-        f"\n| kernel    | cache | {'one layer':<39} | ours, us | stock, us | uses  |\n"
-        f"| --------- | ----- | {'-' * 39} | -------: | --------: | ----- |\n"
+        f"\n| kernel       | cache | {'one layer':<39} | ours, us | stock, us | uses  |\n"
+        f"| ------------ | ----- | {'-' * 39} | -------: | --------: | ----- |\n"
     )
     return header + "".join(lines) if lines else ""
 

@@ -11,6 +11,13 @@ from ..families import gathered
 from .timing import Contest, forced, microseconds, one_op
 
 CONTESTS: dict[str, Callable[[int], Contest]] = gathered("contests", "CONTESTS")
+_MOST_TOKENS: dict[str, int] = gathered("contests", "MOST_TOKENS")
+
+
+def usual_sizes(op: str) -> list[int]:
+    if most := _MOST_TOKENS.get(op):
+        return [1, 8, most] if on_gpu() else [1, 8]
+    return [1, 8, 64, 512, 4096] if on_gpu() else [1, 64, 512]
 
 
 @dataclass(frozen=True)

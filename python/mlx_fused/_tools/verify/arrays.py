@@ -19,7 +19,7 @@ DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
 # Mantissa bits, and the exponent of the smallest normal number.
 _PRECISION = {mx.float32: (23, -126), mx.float16: (10, -14), mx.bfloat16: (7, -126)}
-_UNSIGNED = {2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
 class Mismatch(Exception):
@@ -157,3 +157,24 @@ def check_close(name: str, got: Bits, dtype: mx.Dtype, exact: Floats, error: Flo
         allowed = error + np.ldexp(0.5, exponent - mantissa) + 2.0**-126
         right = (np.abs(values - exact) <= allowed) | (values == exact)
     _report(name, np.array(~right & ~(np.isnan(values) & np.isnan(exact))), values, exact)
+
+
+class Inputs:
+    """The arrays of one call, each in a buffer of its own, and their exact values."""
+
+    def __init__(self, layout: str) -> None:
+        self._layout = layout
+        self._placed: dict[str, Placed] = {}
+
+    def bits(self, name: str, bits: Bits, dtype: mx.Dtype) -> mx.array:
+        self._placed[name] = place(bits, dtype, self._layout)
+        return self._placed[name].array
+
+    def add(self, name: str, values: Any, dtype: mx.Dtype) -> tuple[mx.array, Floats]:
+        bits = encode(values, dtype)
+        return self.bits(name, bits, dtype), decode(bits, dtype)
+
+    def check(self, after: Sequence[mx.array]) -> None:
+        """None has changed, once `after` has been computed."""
+        for name, one in self._placed.items():
+            one.check(name, after)

@@ -43,3 +43,8 @@ def dequantize(words: Ints, scales: Floats, biases: Floats, size: int) -> Floats
     groups = codes.reshape(*scales.shape, size // scales.shape[-1])
     rows: Floats = groups * scales[..., None] + biases[..., None]
     return rows.reshape(*words.shape[:-1], size)
+
+
+def sigmoid(x: Floats) -> Floats:
+    y: Floats = np.exp(-np.logaddexp(0, -x))
+    return y

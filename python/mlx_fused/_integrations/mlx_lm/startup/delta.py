@@ -24,6 +24,19 @@ def _unit(x: mx.array) -> mx.array:
     return x * mx.rsqrt(x.square().sum(-1, True) + _EPS)
 
 
+def _recurrence(
+    q: mx.array, k: mx.array, v: mx.array, decay: mx.array, beta: mx.array, state: mx.array
+) -> tuple[mx.array, mx.array]:
+    q, k = (mx.repeat(x, v.shape[2] // x.shape[2], 2)[..., None, :] for x in (q, k))
+    decay, results = decay.reshape(*beta.shape, 1, -1), []
+    for t in range(v.shape[1]):
+        state = state * decay[:, t]
+        error = v[:, t] - (state * k[:, t]).sum(-1)
+        state = state + (error * beta[:, t, :, None])[..., None] * k[:, t]
+        results.append((state * q[:, t]).sum(-1))
+    return mx.stack(results, axis=1), state
+
+
 @dataclass(frozen=True)
 class GatedDelta(Use):
     kernel = "gated_delta"
@@ -44,7 +57,7 @@ class GatedDelta(Use):
         keys = self.counts[0] * self.sizes[0]
         return list(mx.split(x, [keys, 2 * keys], axis))
 
-    def _inputs(self, batch: int, tokens: int) -> dict[str, Any]:
+    def inputs(self, batch: int, tokens: int) -> dict[str, Any]:
         (key_heads, heads), (key_size, size) = self.counts, self.sizes
         channels = 2 * key_heads * key_size + heads * size
         gates = (heads, key_size) if self.has_feature_gates else (heads,)
@@ -63,7 +76,7 @@ class GatedDelta(Use):
         x = {name: self.normal(seed, *shape) for seed, (name, shape) in enumerate(shapes.items())}
         return x | {"state": x["state"].astype(mx.float32), "A_log": x["A_log"] - 2}
 
-    def _for_ours(self, x: dict[str, Any]) -> dict[str, Any]:
+    def for_ours(self, x: dict[str, Any]) -> dict[str, Any]:
         axes = {"qkv": -1, "conv_state": -1, "conv_weight": 0} if self.has_three_arrays else {}
         return (
             x
@@ -75,65 +88,53 @@ class GatedDelta(Use):
             }
         )
 
-    def _heads(self, convolved: mx.array) -> Iterator[mx.array]:
+    def heads(self, convolved: mx.array) -> Iterator[mx.array]:
         sizes = self.sizes[0], *self.sizes
         return (
             mx.unflatten(x, -1, (-1, n)) for x, n in zip(self._split(convolved), sizes, strict=True)
         )
 
-    def _exact(self, x: dict[str, Any]) -> list[mx.array]:
-        """From MLX's elementary ops, in float32."""
-        x = {name: one.astype(mx.float32) for name, one in x.items()}
+    def written_out(self, x: dict[str, Any], recurrence: Any = _recurrence) -> list[mx.array]:
+        """The op's results from MLX's elementary ops, in float32."""
+        x, dtype = {name: one.astype(mx.float32) for name, one in x.items()}, x["qkv"].dtype
         tokens, both = x["qkv"].shape[1], mx.concatenate([x["conv_state"], x["qkv"]], axis=1)
         terms = [both[:, i : i + tokens] * x["conv_weight"][:, i, 0] for i in range(self.taps)]
-        q, k, v = self._heads(_silu(mx.stack(terms).sum(0)))
-        q, k = (mx.repeat(_unit(one), self.counts[1] // self.counts[0], 2) for one in (q, k))
+        q, k, v = self.heads(_silu(sum(terms[1:], terms[0])))
         rate, step = mx.exp(x["A_log"]), x["a"] + x["dt_bias"]
         bounded, free = _LOWER_BOUND * mx.sigmoid(rate * step), -rate * mx.logaddexp(step, 0)
-        decay = mx.exp(bounded if self.has_lower_bound else free).reshape(*x["b"].shape, 1, -1)
-        state, results = x["state"], []
-        for t in range(tokens):
-            state = state * decay[:, t]
-            error = v[:, t] - (state * k[:, t, :, None]).sum(-1)
-            state = (
-                state + (error * mx.sigmoid(x["b"][:, t, :, None]))[..., None] * k[:, t, :, None]
-            )
-            results.append((state * q[:, t, :, None]).sum(-1) * self.sizes[0] ** -0.5)
-        y = mx.stack(results, axis=1)
+        decay, beta = mx.exp(bounded if self.has_lower_bound else free), mx.sigmoid(x["b"])
+        y, state = recurrence(
+            _unit(q) * self.sizes[0] ** -0.5, _unit(k), v, decay, beta, x["state"]
+        )
         y = y * mx.rsqrt(y.square().mean(-1, True) + _EPS) * x["norm_weight"]
-        return [
-            y * (mx.sigmoid if self.has_sigmoid_gate else _silu)(x["z"]),
-            state,
-            both[:, tokens:],
-        ]
+        y = y * (mx.sigmoid if self.has_sigmoid_gate else _silu)(x["z"])
+        return [y.astype(dtype), both[:, tokens:].astype(dtype), state]
 
     def comparisons(self) -> Iterator[Comparison]:
         """More heads are only more threadgroups."""
         use = replace(self, counts=(2, 2 * self.counts[1] // self.counts[0]))
         for tokens in (1, _TOKENS):
-            x = use._inputs(2, tokens)
-            out, window, state = gated_delta_step(**use._for_ours(x))
-            ours = [
-                out,
-                state,
-                mx.concatenate(list(window), -1) if self.has_three_arrays else window,
-            ]
-            count = 2 if self.taps == 1 else 3
-            yield Comparison(ours[:count], use._exact(x)[:count])
+            x = use.inputs(2, tokens)
+            out, window, state = gated_delta_step(**use.for_ours(x))
+            window = mx.concatenate(list(window), -1) if self.has_three_arrays else window
+            exact = use.written_out(x | {"qkv": x["qkv"].astype(mx.float32)})
+            yield Comparison(
+                [x for x in (out, window, state) if x.size], [x for x in exact if x.size]
+            )
 
     def race(self) -> Race:
         import mlx.nn as nn
         from mlx_lm.models.gated_delta import gated_delta_update
 
-        x = self._inputs(1, 1)
-        mx.eval(x, options := self._for_ours(x))
+        x = self.inputs(1, 1)
+        mx.eval(x, options := self.for_ours(x))
 
         def ours(before: Any, _: int) -> Any:
             return gated_delta_step(**options | {"z": before[0], "state": before[2]})
 
         def stock(before: Any, _: int) -> Any:
             both = mx.concatenate([x["conv_state"], x["qkv"]], axis=1)
-            q, k, v = self._heads(nn.silu(mx.conv1d(both, x["conv_weight"], groups=both.shape[2])))
+            q, k, v = self.heads(nn.silu(mx.conv1d(both, x["conv_weight"], groups=both.shape[2])))
             q, k = (mx.fast.rms_norm(one, None, _EPS) / self.sizes[0] for one in (q, k))
             y, state = gated_delta_update(
                 q, k, v, x["a"], x["b"], x["A_log"], x["dt_bias"], before[2]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -82,14 +82,14 @@ class Format(NamedTuple):
         y = x @ weight if indices is None else mx.gather_mm(x, weight, rhs_indices=indices)
         return self._biased(y, layer, indices)
 
-    def stock(self, layer: Layer, x: mx.array, indices: mx.array | None) -> mx.array:
+    def stock(self, layer: Layer, x: mx.array, indices: mx.array | None, **order: Any) -> mx.array:
         """As mlx-lm's layers do it. Without indices, MLX makes these plain products."""
         if self.mode:
             parts = layer["weight"], layer["scales"], layer.get("biases")
             options: Any = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-            y = mx.gather_qmm(x, *parts, rhs_indices=indices, **options)
+            y = mx.gather_qmm(x, *parts, rhs_indices=indices, **options, **order)
         else:
-            y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rhs_indices=indices)
+            y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rhs_indices=indices, **order)
         return self._biased(y, layer, indices)
 
     def _biased(self, y: mx.array, layer: Layer, indices: mx.array | None) -> mx.array:
@@ -98,7 +98,7 @@ class Format(NamedTuple):
         return y + (layer["bias"] if indices is None else layer["bias"][indices][..., None, :])
 
 
-Product = Callable[[Format, Layer, mx.array, mx.array | None], mx.array]
+Product = Callable[..., mx.array]  # Format.exact or Format.stock.
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Experts(Use):
         formats = tuple(map(Format.read, rest[len(names) :]))
         return cls(DTYPES[dtype], width, top_k, (routed, shared), activation, extras, formats)
 
-    def _layers(self, count: int) -> list[Any]:
+    def layers(self, count: int) -> list[Any]:
         layers = []
         for number, format in enumerate(self.formats):
             is_shared, which = divmod(number, 3)
@@ -129,20 +129,28 @@ class Experts(Use):
             layers.append(format and format.random(self, number, *experts, *shape))
         return layers
 
-    def _extras(self, tokens: int) -> dict[str, Any]:
+    def token_arrays(self, tokens: int) -> dict[str, Any]:
         sizes = {"weights": self.top_k, "shared_logit": 1, "residual": self.width}
         return {name: self.normal(7, 1, tokens, sizes[name]) / 8 for name in self.extras}
 
-    def _ours(self, x: mx.array, indices: mx.array, layers: Any, extras: Any) -> mx.array:
+    def ours(self, x: mx.array, indices: mx.array, layers: Any, extras: Any) -> mx.array:
         options = {"weights": None, "shared": layers[3:] if self.hidden[1] else None} | extras
         gate, up, down = layers[:3]
         return moe.experts(
             x, indices, gate=gate, up=up, down=down, activation=self.activation, **options
         )
 
-    def _stock(
-        self, product: Product, x: mx.array, indices: mx.array, layers: Any, extras: Any
+    def stock(
+        self,
+        product: Product,
+        x: mx.array,
+        indices: mx.array,
+        layers: Any,
+        extras: Any,
+        sorts: bool = False,
     ) -> mx.array:
+        """With `sorts`, the pairs of a token and an expert are taken in the order of the experts."""
+
         def expert(first: int, rows: mx.array, chosen: mx.array | None) -> mx.array:
             def project(which: int, inputs: mx.array) -> mx.array:
                 format: Any = self.formats[first + which]
@@ -152,7 +160,13 @@ class Experts(Use):
             factors = (project(0, rows), up) if layers[first] else (up, mx.array(1, up.dtype))
             return project(2, _activation(self.activation)(*factors))
 
-        y = expert(0, x[..., None, None, :], indices).squeeze(-2)
+        if sorts:
+            order = mx.argsort(flat := indices.flatten())
+            product = partial(product, sorted_indices=True)
+            y = expert(0, x.reshape(-1, 1, self.width)[order // self.top_k], flat[order])
+            y = y[mx.argsort(order)].reshape(*indices.shape, -1)
+        else:
+            y = expert(0, x[..., None, None, :], indices).squeeze(-2)
         y = (y * extras["weights"][..., None] if "weights" in extras else y).sum(-2)
         if self.hidden[1]:
             shared = expert(3, x, None)
@@ -166,16 +180,20 @@ class Experts(Use):
         use = replace(
             self, width=cut(self.width), hidden=(cut(self.hidden[0]), cut(self.hidden[1]))
         )
-        x, layers, extras = use.normal(8, 1, 2, use.width), use._layers(3), use._extras(2)
+        x, layers, extras = use.normal(8, 1, 2, use.width), use.layers(3), use.token_arrays(2)
         indices = (mx.arange(2 * self.top_k, dtype=mx.uint32) % 3).reshape(1, 2, -1)
-        exact = use._stock(Format.exact, x.astype(mx.float32), indices, layers, extras)
-        yield Comparison([use._ours(x, indices, layers, extras)], [exact])
+        exact = use.stock(Format.exact, x.astype(mx.float32), indices, layers, extras)
+        yield Comparison([use.ours(x, indices, layers, extras)], [exact])
 
     def race(self) -> Race:
         bits = sum(one.bits or 8 * self.dtype.size for one in self.formats[:3] if one)
         fitting = 8 * _RACE_BYTES // (bits * self.width * self.hidden[0])
         count = max(min(fitting, _LAYERS * self.top_k), 1)
-        x, layers, extras = self.normal(8, 1, 1, self.width), self._layers(count), self._extras(1)
+        x, layers, extras = (
+            self.normal(8, 1, 1, self.width),
+            self.layers(count),
+            self.token_arrays(1),
+        )
         chosen = mx.arange(_LAYERS * self.top_k, dtype=mx.uint32) % count
         indices = list(chosen.reshape(_LAYERS, 1, 1, -1))
         for arrays in (*layers, (x, extras, indices)):  # One at a time, to keep the peak low.
@@ -183,8 +201,8 @@ class Experts(Use):
         return Race(
             f"{self.top_k} experts of {self.hidden[0]} by {self.width}",
             _LAYERS,
-            chained(lambda y, i: self._ours(y, indices[i], layers, extras), x, _LAYERS),
+            chained(lambda y, i: self.ours(y, indices[i], layers, extras), x, _LAYERS),
             chained(
-                lambda y, i: self._stock(Format.stock, y, indices[i], layers, extras), x, _LAYERS
+                lambda y, i: self.stock(Format.stock, y, indices[i], layers, extras), x, _LAYERS
             ),
         )

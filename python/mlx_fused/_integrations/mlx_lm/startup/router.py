@@ -34,7 +34,7 @@ class Route(Use):
         vectors = tuple(DTYPES[code] for code in codes)
         return cls(DTYPES[dtype], experts, top_k, [*_SCORES][score], (groups, kept, top), vectors)
 
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"score": self.score, "normalize": True}
         options |= dict(zip(("groups", "top_groups", "group_top"), self.groups, strict=True))
         for seed, (name, dtype) in enumerate(zip(_VECTORS, self.vectors, strict=True), 1):
@@ -43,7 +43,7 @@ class Route(Use):
                 options[name] = (spread * (4 + self.normal(seed, self.experts))).astype(dtype)
         return options
 
-    def _stock(self, logits: mx.array, options: dict[str, Any]) -> tuple[mx.array, mx.array]:
+    def stock(self, logits: mx.array, options: dict[str, Any]) -> tuple[mx.array, mx.array]:
         if "logit_bias" in options:
             logits = logits + options["logit_bias"]
         scores = _SCORES[self.score](logits)
@@ -66,13 +66,13 @@ class Route(Use):
         return ((indices[..., None] == mx.arange(self.experts)) * weights[..., None]).sum(-2)
 
     def comparisons(self) -> Iterator[Comparison]:
-        logits, options = self.normal(0, 1, 3, self.experts), self._options()
+        logits, options = self.normal(0, 1, 3, self.experts), self.options()
         ours = moe.route(logits, self.top_k, **options)
-        stock = self._stock(logits.astype(mx.float32), options)
+        stock = self.stock(logits.astype(mx.float32), options)
         yield Comparison([self._spread(*ours)], [self._spread(*stock)])
 
     def race(self) -> Race:
-        logits, options = self.normal(0, 1, 1, self.experts), self._options()
+        logits, options = self.normal(0, 1, 1, self.experts), self.options()
         mx.eval(logits, options)
 
         def step(route: Callable[[mx.array], tuple[mx.array, mx.array]]) -> Callable[[], Any]:
@@ -80,4 +80,4 @@ class Route(Use):
 
         ours = step(lambda x: moe.route(x, self.top_k, **options))
         shape = f"{self.top_k} of {self.experts} experts"
-        return Race(shape, _LAYERS, ours, step(lambda x: self._stock(x, options)))
+        return Race(shape, _LAYERS, ours, step(lambda x: self.stock(x, options)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .... import moe
+from .... import _ops, moe
 from ...verify.arrays import (
     bits_of,
     check_bits,
@@ -100,4 +100,28 @@ class SumCall:
         again = moe.weighted_sum_rms_norm(a, b, c, d, NORM_EPS)[1]
         check_bits("the norm of contiguous copies", bits_of(again), normed)
         for name, one in placed.items():
+            one.check(name, outputs)
+
+
+@dataclass(frozen=True)
+class AddNormCall:
+    shape: tuple[int, ...] = (3, 2048)
+    view: str = "contiguous"
+    float32_weights: bool = False
+
+    def __call__(self, dtype: mx.Dtype) -> None:
+        rng = np.random.default_rng(6)
+        dtypes = dtype, dtype, mx.float32 if self.float32_weights else dtype
+        shapes = self.shape, self.shape, self.shape[-1:]
+        placed = [
+            place(encode(rng.standard_normal(shape), own), own, self.view)
+            for shape, own in zip(shapes, dtypes, strict=True)
+        ]
+        x, residual, gain = (decode(p.expected, own) for p, own in zip(placed, dtypes, strict=True))
+        outputs = _ops.add_rms_norm(placed[0].array, placed[1].array, placed[2].array, NORM_EPS)
+        total, normed = map(bits_of, outputs)
+        check_close("the sum", total, dtype, x + residual, FLOAT32_EPSILON * np.abs(x + residual))
+        exact = rms_norm(decode(total, dtype), gain, NORM_EPS)
+        check_close("the norm", normed, dtype, exact, 2e-6 * np.abs(exact))
+        for name, one in zip(("x", "residual", "weight"), placed, strict=True):
             one.check(name, outputs)

@@ -2,7 +2,7 @@
 
 from ...verify.arrays import LAYOUTS
 from ...verify.case import Named
-from .calls import SiluCall, SumCall
+from .calls import AddNormCall, SiluCall, SumCall
 
 
 def _silu_mul() -> Named:
@@ -34,4 +34,17 @@ def _weighted_sum() -> Named:
     yield "values near 60,000", SumCall(experts=3, near_limit=True)
 
 
-CASES = {"silu_mul": (_silu_mul,), "weighted_sum": (_weighted_sum,)}
+def _add_rms_norm() -> Named:
+    yield "plain", AddNormCall()
+    for shape in ((1,), (2, 255), (2, 2880), (16_385,), (0, 8), (3, 0)):
+        yield f"shape {shape}", AddNormCall(shape)
+    for view in ("odd start", "half padded", "transposed", "reversed", "broadcast"):
+        yield f"inputs {view}", AddNormCall((2, 3, 264), view)
+    yield "float32 weights", AddNormCall(float32_weights=True)
+
+
+CASES = {
+    "silu_mul": (_silu_mul,),
+    "weighted_sum": (_weighted_sum,),
+    "add_rms_norm": (_add_rms_norm,),
+}

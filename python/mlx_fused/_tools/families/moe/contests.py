@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from .... import moe
+from ...._ops import add_rms_norm
 from ...bench.timing import Chain, Contest, normal
 
 EXPERTS, WIDTH, EXPERT_WIDTH, EPS = 8, 2048, 768, 1e-6
@@ -71,4 +72,25 @@ def silu_mul(tokens: int) -> Contest:
     return Contest(chain, partial(step, moe.silu_mul), {"compiled": partial(step, swiglu)})
 
 
-CONTESTS = {"weighted_sum_rms_norm": weighted_sum_rms_norm, "silu_mul": silu_mul}
+def add_and_norm(tokens: int) -> Contest:
+    chain = Chain(tokens * WIDTH * DTYPE.size * 4)
+    first, gain = [normal(tokens, WIDTH, dtype=DTYPE) for _ in "xr"], normal(WIDTH, dtype=DTYPE)
+
+    def stock(x: mx.array, residual: mx.array, gain: mx.array, eps: float) -> Any:
+        total = x + residual
+        return total, mx.fast.rms_norm(total, gain, eps)
+
+    def step(layer: Callable[..., Any]) -> Any:
+        residual, x = first
+        for _ in range(chain.layers):
+            residual, x = layer(x, residual, gain, EPS)
+        return residual, x
+
+    return Contest(chain, partial(step, add_rms_norm), {"eager": partial(step, stock)})
+
+
+CONTESTS = {
+    "weighted_sum_rms_norm": weighted_sum_rms_norm,
+    "silu_mul": silu_mul,
+    "add_rms_norm": add_and_norm,
+}

@@ -1,0 +1,46 @@
+"""The contest of the experts: Qwen3.5-35B-A3B's in 4 bits, with the shared one and the residual."""
+
+from collections.abc import Callable
+from functools import partial
+
+import mlx.core as mx
+
+from ...._backends import on_gpu
+from ...._integrations.mlx_lm.startup.experts import Experts, Format
+from ...bench.timing import Chain, Contest
+
+_EXTRAS = "weights", "shared_logit", "residual"
+QWEN = Experts(
+    mx.bfloat16, 2048, 8, (512, 512), "silu", _EXTRAS, (Format("affine", 4, 64, False),) * 6
+)
+
+
+def experts(tokens: int, use: Experts = QWEN, count: int | None = None) -> Contest:
+    """Each layer chooses other experts, so that a cache does not hold them."""
+    count = count or (256 if on_gpu() else 32)
+    layers, extras = use.layers(count), use.token_arrays(tokens)
+    sizes = [sum(x.nbytes for x in one.values()) if one else 0 for one in layers]
+    chain = Chain(sum(sizes[:3]) // count * min(tokens * use.top_k, count) + sum(sizes[3:]))
+    ranks = mx.argsort(mx.random.uniform(shape=(chain.layers, 1, tokens, count)))
+    chosen, first = (
+        [mx.contiguous(x[..., : use.top_k]) for x in ranks],
+        use.normal(8, 1, tokens, use.width),
+    )
+    mx.eval(layers, extras, chosen, first)
+
+    def step(layer: Callable[..., mx.array]) -> mx.array:
+        x = first
+        for indices in chosen:
+            x = layer(x, indices, layers, extras)
+        return x
+
+    stock = {
+        "eager": partial(use.stock, Format.stock),
+        "sorted": partial(use.stock, Format.stock, sorts=True),
+    }
+    stock["compiled"] = mx.compile(stock["eager"])  # type: ignore[assignment]
+    return Contest(chain, partial(step, use.ours), {n: partial(step, f) for n, f in stock.items()})
+
+
+CONTESTS = {"experts": experts}
+MOST_TOKENS = {"experts": 128}
