@@ -1,6 +1,6 @@
 """Whole models in mlx-lm: stock, accelerated and paged.
 
-The weights are random and in bfloat16. The ways take turns on one model, and the median counts.
+The weights are random. The ways take turns on one model, and the median counts.
 """
 
 import argparse
@@ -14,50 +14,25 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step, generation_stream
-from mlx_lm.models import llama, qwen3
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
 from mlx_fused import accelerate
 from mlx_fused._tools.bench.models import Ways, ways
+from models import DENSE, KV_HEADS, QUANTIZED, build
 
-PROMPT, WARM_UP, STEPS, KV_HEADS = 128, 6, 24, 8
+PROMPT, WARM_UP, STEPS = 128, 6, 24
 
 BATCHES = {
     "1 x 128": [128],
     "1 x 2k": [2000],
     "1 x 32k": [32_000],
+    "8 x 2k": [2000 - 7 * i for i in range(8)],
     "32 x 2k": [2000] * 32,
     "32 ragged": [round(128 * 128 ** (i / 31)) // 2 for i in range(32)],
 }
 
-SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads vocab_size"
-SHAPES = {
-    "Qwen3-0.6B": (qwen3, (1024, 3072, 28, 16, 151_936)),
-    "Llama-3.2-1B": (llama, (2048, 8192, 16, 32, 128_256)),
-    "Llama-3-8B": (llama, (4096, 14_336, 32, 32, 128_256)),
-}
-
-
-def lazy_model(name: str) -> Any:
-    module, sizes = SHAPES[name]
-    settings = dict(zip(SIZES.split(), sizes, strict=True)) | {
-        "model_type": module.__name__.rpartition(".")[2],
-        "num_key_value_heads": KV_HEADS,
-        "head_dim": 64 if name == "Llama-3.2-1B" else 128,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e6,
-        "max_position_embeddings": 65_536,
-        "tie_word_embeddings": name != "Llama-3-8B",
-    }
-    model = module.Model(module.ModelArgs.from_dict(settings))
-    model.set_dtype(mx.bfloat16)
-    return model
-
-
-def build(name: str) -> Any:
-    model = lazy_model(name)
-    mx.eval(model.parameters())
-    return model
+# Tokens in the cache of each sequence, and new ones.
+VERIFIED = {"verify 4": (2000, 4), "verify 16": (2000, 16)}
 
 
 def keys(model: Any, sequences: int, tokens: int) -> mx.array:
@@ -77,19 +52,35 @@ def merged(requests: list[list[Any]]) -> list[Any]:
     return [layer[0].merge(layer) for layer in zip(*requests, strict=True)]
 
 
+def prompted(model: Any, length: int) -> list[Any]:
+    """One token shows the shapes of the keys, and gives a recurrent layer its states."""
+    caches = make_prompt_cache(model)
+    mx.eval(model(mx.array([[1]]), cache=caches))
+    for cache in caches:
+        if getattr(cache, "keys", None) is not None:
+            shapes = ((1, x.shape[1], length - 1, x.shape[3]) for x in (cache.keys, cache.values))
+            cache.update_and_fetch(*(mx.random.normal(shape, mx.bfloat16) for shape in shapes))
+    mx.eval([cache.state for cache in caches])
+    return caches
+
+
+def is_dense(model: Any) -> bool:
+    return model.model_type in ("llama", "qwen3") and "scales" not in model.layers[0].mlp.up_proj
+
+
 def filled(model: Any, lengths: list[int]) -> list[Any]:
     """The caches that the model has after such prompts, with random keys."""
-    if len(lengths) > 1 and not hasattr(model, "make_cache"):
+    if len(lengths) > 1 and is_dense(model) and not hasattr(model, "make_cache"):
         # What merging would give, without holding it twice.
         caches = [BatchKVCache([max(lengths) - own for own in lengths]) for _ in model.layers]
         return append(caches, keys(model, len(lengths), max(lengths)))
-    requests = [append(make_prompt_cache(model), keys(model, 1, own)) for own in lengths]
+    requests = [prompted(model, own) for own in lengths]
     return merged(requests) if len(lengths) > 1 else requests[0]
 
 
-def decoding(model: Any, caches: list[Any], sequences: int) -> Iterator[None]:
+def decoding(model: Any, caches: list[Any], sequences: int, new: int = 1) -> Iterator[None]:
     """As mlx-lm does, it builds each step while the one before runs."""
-    tokens = mx.zeros((sequences, 1), mx.int32)
+    tokens = mx.arange(sequences * new).reshape(sequences, new)
     while True:
         previous, tokens = tokens, model(tokens, cache=caches).argmax(-1)
         mx.async_eval(tokens)
@@ -107,6 +98,10 @@ def milliseconds(step: Callable[[], object]) -> float:
 
 def step(model: Any, lengths: list[int]) -> float:
     return milliseconds(decoding(model, filled(model, lengths), len(lengths)).__next__)
+
+
+def verifying_step(model: Any, length: int, new: int) -> float:
+    return milliseconds(decoding(model, filled(model, [length]), 1, new).__next__)
 
 
 def unmasked_step(model: Any, lengths: list[int]) -> float:
@@ -135,7 +130,8 @@ def batched(model: Any, size: int) -> float:
 
 
 TIMINGS: dict[str, dict[str, Callable[[Any], float]]] = {
-    "steps": {name: partial(step, lengths=lengths) for name, lengths in BATCHES.items()},
+    "steps": {name: partial(step, lengths=lengths) for name, lengths in BATCHES.items()}
+    | {name: partial(verifying_step, length=n, new=new) for name, (n, new) in VERIFIED.items()},
     "first-token": {f"{n} tokens": partial(first_token, length=n) for n in (128, 8000)},
     "loops": {"generate": single} | {f"batch of {n}": partial(batched, size=n) for n in (8, 32)},
 }
@@ -150,18 +146,21 @@ def active_memory() -> int:
 
 def compare(model: Any, part: str, case: str, ways: Ways, rounds: int) -> str:
     contenders = {way: (prepare, TIMINGS[part][case]) for way, prepare in ways.items()}
-    if len(lengths := BATCHES.get(case, [])) > 1:
+    if len(lengths := BATCHES.get(case, [])) > 1 and is_dense(model):
         contenders["stock with no mask"] = ways["stock"], partial(unmasked_step, lengths=lengths)
     times: dict[str, list[float]] = {way: [] for way in contenders}
+    reports = {}
     for _ in range(rounds):
         for way, (prepare, timing) in contenders.items():
-            prepare(model)
+            reports[way] = prepare(model)
             active_memory()
             times[way].append(timing(model))
     medians = {way: statistics.median(own) for way, own in times.items()}
-    return "; ".join(
-        f"{way} {ms:.2f} ms ({medians['stock'] / ms:.2f}x)" for way, ms in medians.items()
-    )
+    cells = [f"{way} {ms:.2f} ms ({medians['stock'] / ms:.2f}x)" for way, ms in medians.items()]
+    if case == "1 x 128" and (launches := getattr(reports.get("paged"), "launches", None)):
+        stock, ours = (count / len(model.layers) for count in launches)
+        cells.append(f"launches a layer {stock:.1f}, paged {ours:.1f}")
+    return "; ".join(cells)
 
 
 def bytes_of(model: Any, tokens: int, bits: int | None) -> float:
@@ -210,23 +209,36 @@ def memory(model: Any) -> Iterator[tuple[str, str]]:
 def main() -> None:
     parts = [*TIMINGS, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Llama-3-8B"])
+    parser.add_argument(
+        "--models", nargs="+", choices=[*DENSE, *QUANTIZED], default=["Qwen3-0.6B", "Llama-3-8B"]
+    )
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--cases", nargs="+", help="only those of these names, such as '1 x 128'")
+    parser.add_argument("--ways", nargs="+", default=["accelerated", "paged"], help="beside stock")
+    parser.add_argument("--layers", type=int, help="build only the first so many")
     parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8), default=[])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(mx.device_info()["device_name"])
+    usual = ways()
+    chosen = {
+        name: way
+        for name, way in ways(*options.kv_bits).items()
+        if name in ("stock", *options.ways) or name not in usual
+    }
     for name in options.models:
-        model = build(name)
-        for part in options.parts:
+        model = build(name, options.layers)
+        # Memory is compared with that of a dense model's keys.
+        for part in (one for one in options.parts if one != "memory" or name in DENSE):
             # A first token takes so little time that it needs more rounds, and can have them.
             rounds = options.rounds * (3 if part == "first-token" else 1)
             lines = (
-                (case, compare(model, part, case, ways(*options.kv_bits), rounds))
+                (case, compare(model, part, case, chosen, rounds))
                 for case in TIMINGS.get(part, {})
+                if case in (options.cases or [case])
             )
             for case, line in memory(model) if part == "memory" else lines:
-                print(f"{name:<14}{part:<13}{case:<26}{line}", flush=True)
+                print(f"{name:<17}{part:<13}{case:<26}{line}", flush=True)
                 mx.clear_cache()
         del model
         gc.collect()

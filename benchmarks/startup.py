@@ -12,8 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from decode import SHAPES, lazy_model
 from mlx_fused import accelerate
+from models import DENSE, QUANTIZED, lazy_model
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "paged": {"paged": True},
@@ -41,7 +41,9 @@ def start(names: list[str]) -> dict[str, tuple[list[Any], float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Llama-3-8B"])
+    parser.add_argument(
+        "--models", nargs="+", choices=[*DENSE, *QUANTIZED], default=["Qwen3-0.6B", "Llama-3-8B"]
+    )
     parser.add_argument("--starts", type=int, default=20)
     parser.add_argument("--together", type=int, default=1, help="starts that disturb one another")
     options = parser.parse_args()

@@ -86,7 +86,7 @@ MF_FUNC void up_thread(
     tile.count = features_in(tile.piece, width, options);
     const Features x =
         load_features<T>(input + tile.piece * kPiece * stride, stride, tile.count, options.access);
-    sums = add_piece<T>(sums, data, a.matrices[role], tile, x, options);
+    add_piece<T>(sums, data, a.matrices[role], tile, x, options);
   }
   share_sums(sums, tid, partial);
 
@@ -143,7 +143,7 @@ MF_FUNC void down_thread(
     const MatrixBuffers<T> data = owner.role == kRouted ? b.matrices[kRouted] : b.matrices[kShared];
     const uint32_t count = features_in(owner.piece, a.hidden_size[owner.role], options);
     const Tile tile = {owner.expert, first_row, a.width - 1, owner.piece, count};
-    sums = add_piece<T>(sums, data, m, tile, x, options);
+    add_piece<T>(sums, data, m, tile, x, options);
     if (m.has_bias && owner.piece == 0) {
       const float weight = weight_of<T>(b, a, token, owner);
       MF_UNROLL

@@ -77,8 +77,8 @@ MF_FUNC float affine_code(const MF_THREAD uint32_t* words, uint32_t i) {
 }
 
 template <typename T, uint32_t kBits>
-MF_FUNC Sums add_affine(
-    Sums sums,
+MF_FUNC void add_affine(
+    MF_THREAD Sums& sums,
     MatrixBuffers<T> data,
     const MF_CONSTANT Matrix& m,
     Tile tile,
@@ -110,7 +110,6 @@ MF_FUNC Sums add_affine(
     const float offset = widen(T(), biases[r], 0) * total;
     sums.at[r] += Scalar::fma(widen(T(), scales[r], 0), products.at[r], offset);
   }
-  return sums;
 }
 
 // An fp4 or fp8 code has the layout of a float16 with fewer bits, and so gives 2^-14 or 2^-8 times
@@ -124,8 +123,8 @@ MF_FUNC float fp_code(const MF_THREAD uint32_t* words, uint32_t i) {
 }
 
 template <typename T, uint32_t kFormat>
-MF_FUNC Sums add_fp(
-    Sums sums,
+MF_FUNC void add_fp(
+    MF_THREAD Sums& sums,
     MatrixBuffers<T> data,
     const MF_CONSTANT Matrix& m,
     Tile tile,
@@ -159,12 +158,11 @@ MF_FUNC Sums add_fp(
       sums.at[r] = Scalar::fma(fp_scale(kFormat, scales[r][g]), product, sums.at[r]);
     }
   }
-  return sums;
 }
 
 template <typename T>
-MF_FUNC Sums add_plain(
-    Sums sums,
+MF_FUNC void add_plain(
+    MF_THREAD Sums& sums,
     MatrixBuffers<T> data,
     const MF_CONSTANT Matrix& m,
     Tile tile,
@@ -186,7 +184,6 @@ MF_FUNC Sums add_plain(
       }
     }
   }
-  return sums;
 }
 
 // A kernel that is specialised for one format keeps only that one's code, and asks nothing.
@@ -195,24 +192,34 @@ MF_FUNC bool has_format(const MF_CONSTANT Matrix& m, Options options, uint32_t f
 }
 
 template <typename T>
-MF_FUNC Sums add_piece(
-    Sums sums,
+MF_FUNC void add_piece(
+    MF_THREAD Sums& sums,
     MatrixBuffers<T> data,
     const MF_CONSTANT Matrix& m,
     Tile tile,
     const MF_THREAD Features& x,
     Options o) {
-  return has_format(m, o, kAffine4) ? add_affine<T, 4>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kAffine8)  ? add_affine<T, 8>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kAffine6)  ? add_affine<T, 6>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kAffine5)  ? add_affine<T, 5>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kAffine3)  ? add_affine<T, 3>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kAffine2)  ? add_affine<T, 2>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kMxfp4)    ? add_fp<T, kMxfp4>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kMxfp8)    ? add_fp<T, kMxfp8>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kNvfp4)    ? add_fp<T, kNvfp4>(sums, data, m, tile, x, o.access)
-      : has_format(m, o, kPlain)    ? add_plain<T>(sums, data, m, tile, x, o.access)
-                                    : sums;
+  if (has_format(m, o, kAffine4)) {
+    add_affine<T, 4>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kAffine8)) {
+    add_affine<T, 8>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kAffine6)) {
+    add_affine<T, 6>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kAffine5)) {
+    add_affine<T, 5>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kAffine3)) {
+    add_affine<T, 3>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kAffine2)) {
+    add_affine<T, 2>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kMxfp4)) {
+    add_fp<T, kMxfp4>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kMxfp8)) {
+    add_fp<T, kMxfp8>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kNvfp4)) {
+    add_fp<T, kNvfp4>(sums, data, m, tile, x, o.access);
+  } else if (has_format(m, o, kPlain)) {
+    add_plain<T>(sums, data, m, tile, x, o.access);
+  }
 }
 
 }  // namespace experts

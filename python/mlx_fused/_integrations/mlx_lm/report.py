@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .startup import Timing
 
-
 _NOUNS = {"gated_delta": "gated delta layers", "experts": "layers of experts", "route": "routers"}
 
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ...._extension import ext
 from ...._ops import paged_attention
 from ..paged.blocks import BLOCK_SIZE
-from .use import DTYPES, Comparison, Race, Storage, CacheUse, dense_storages
+from .use import DTYPES, CacheUse, Comparison, Race, Storage, dense_storages
 
 # Keys that are too few to be split, and enough for more spans than one SIMD group merges.
 _UNSPLIT, _MANY_SPANS = 77, 8400

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ...._extension import ext
 from ...._ops import copy_blocks
 from ..paged.blocks import BLOCK_SIZE
-from .use import Comparison, Storage, CacheUse
+from .use import CacheUse, Comparison, Storage
 
 _BLOCKS = 6
 

@@ -12,7 +12,7 @@ from ...._backends import Variant
 from ...._extension import ext
 from ...._ops.rotary import Rotary, native_rotation
 from .blocks import PoolUse
-from .use import DTYPES, Comparison, Race, Storage, CacheUse, dense_storages, error_of
+from .use import DTYPES, CacheUse, Comparison, Race, Storage, dense_storages, error_of
 
 # The plan gives a thread more heads as the tokens of a call grow, and each count is a variant.
 _PLANS = [Variant(heads_per_thread=heads) for heads in (1, 2, 4)]

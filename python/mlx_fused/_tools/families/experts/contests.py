@@ -20,7 +20,8 @@ def experts(tokens: int, use: Experts = QWEN, count: int | None = None) -> Conte
     count = count or (256 if on_gpu() else 32)
     layers, extras = use.layers(count), use.token_arrays(tokens)
     sizes = [sum(x.nbytes for x in one.values()) if one else 0 for one in layers]
-    chain = Chain(sum(sizes[:3]) // count * min(tokens * use.top_k, count) + sum(sizes[3:]))
+    touched = 1 - (1 - use.top_k / count) ** tokens  # The share of the experts, on average.
+    chain = Chain(round(sum(sizes[:3]) * touched) + sum(sizes[3:]))
     ranks = mx.argsort(mx.random.uniform(shape=(chain.layers, 1, tokens, count)))
     chosen, first = (
         [mx.contiguous(x[..., : use.top_k]) for x in ranks],
