@@ -39,6 +39,42 @@ def gather(
     arg5: int,
     /,
 ) -> mlx.core.array: ...
+def gated_delta_step(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: object | None,
+    arg11: object | None,
+    arg12: object | None,
+    arg13: object | None,
+    arg14: object | None,
+    arg15: object | None,
+    arg16: object | None,
+    arg17: object | None,
+    /,
+) -> tuple[mlx.core.array, Any, mlx.core.array]: ...
+def experts(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: object | None,
+    arg11: object | None,
+    /,
+) -> mlx.core.array: ...
 def silu_mul(
     arg0: object | None, arg1: object | None, arg2: object | None, /
 ) -> mlx.core.array: ...
@@ -52,6 +88,14 @@ def weighted_sum_rms_norm(
     arg3: object | None,
     arg4: object | None,
     arg5: object | None,
+    /,
+) -> tuple[mlx.core.array, mlx.core.array]: ...
+def add_rms_norm(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
     /,
 ) -> tuple[mlx.core.array, mlx.core.array]: ...
 
@@ -141,6 +185,23 @@ def write_slots(
     arg4: object | None,
     /,
 ) -> tuple[Any, Any]: ...
+def route(
+    arg0: object | None,
+    arg1: object | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: object | None,
+    arg6: object | None,
+    arg7: object | None,
+    arg8: object | None,
+    arg9: object | None,
+    arg10: object | None,
+    arg11: object | None,
+    arg12: object | None,
+    arg13: object | None,
+    /,
+) -> tuple[mlx.core.array, mlx.core.array]: ...
 
 class Backend:
     @property
@@ -171,10 +232,11 @@ def call_stand_in(*args: object, **kwargs: object) -> object: ...
 def run_step(
     arg0: object | None,
     arg1: object | None,
-    arg2: bool,
-    arg3: object,
-    arg4: tuple[Any, ...],
-    arg5: dict[str, Any],
+    arg2: int,
+    arg3: bool,
+    arg4: object,
+    arg5: tuple[Any, ...],
+    arg6: dict[str, Any],
     /,
 ) -> object: ...
 def rules() -> dict[str, Any]: ...

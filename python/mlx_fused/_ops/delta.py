@@ -33,8 +33,8 @@ def gated_delta_step(
     """All that a gated delta layer does between its projections, in one launch.
 
     That is the causal convolution and its SiLU, the L2 norms of Q and K, the scale ``Dk ** -0.5``,
-    the gates, the recurrence and the gated RMSNorm, all in float32. It takes a sequence's tokens one
-    after another, so it is for decoding and verifying. The states that it is given keep their values.
+    the gates, the recurrence and the gated RMSNorm, all in float32. It takes a sequence's tokens
+    one after another, so it is for decoding and verifying. It changes no input.
 
     Args:
         qkv: ``[B, T, C]``, with the channels of ``Hk`` queries, of as many keys, and of ``Hv``

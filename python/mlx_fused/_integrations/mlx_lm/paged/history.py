@@ -1,8 +1,8 @@
 """Lets a gated delta layer give its last tokens back, as drafting needs.
 
 A recurrent state cannot be cut back. So a cache keeps up to three earlier states, and the layer's
-inputs since the first. To trim, the layer runs again from one of those on the inputs that stay. Only
-its states are ever evaluated from that run.
+inputs since the first. To trim, the layer runs again from one of those on the inputs that stay.
+Only its states are ever evaluated from that run.
 """
 
 import copy
@@ -58,6 +58,7 @@ class History:
     stretches: tuple[Stretch, ...] = ()
     length: int | None = None  # Of the whole sequence, if that is known.
     layer: Layer | None = None
+    has_refused: bool = False  # A trim, since the last step.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "History":
         return replace(self, states=copy.deepcopy(self.states, memo))
@@ -88,9 +89,9 @@ def forget(cache: Any) -> None:
         begin(cache)
 
 
-def length_of(cache: Any) -> int:
-    """Zero if it is not known."""
-    return (history.length or 0) if (history := of(cache)) else 0
+def length_after_refusal(cache: Any) -> int:
+    """Zero if it has not just refused a trim, or if its length is not known."""
+    return (history.length or 0) if (history := of(cache)) and history.has_refused else 0
 
 
 def nbytes(cache: Any) -> int:
@@ -159,6 +160,7 @@ def trim(cache: Any, n: int) -> int:
     n = n if old.length is None else min(n, old.length)
     stretches = list(old.stretches)
     if not 0 <= n <= (held := sum(one.tokens for one in stretches)):
+        setattr(cache, _HISTORY, replace(old, has_refused=True))
         raise ValueError(
             f"[accelerate] trim needs a count from 0 to {held} for this gated delta layer, but got "
             f"{n}. It can give back its last {MARGIN} tokens, unless they came in a step of more "

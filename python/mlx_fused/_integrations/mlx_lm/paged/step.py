@@ -29,7 +29,7 @@ def _state_of(cache: Any) -> dict[str, Any]:
     if type(cache) is PagedKVCache:
         return vars(cache).copy()
     if history.of(cache):  # It knows its states by their handles.
-        return vars(cache) | {"cache": list(cache.cache)}
+        return {**vars(cache), "cache": list(cache.cache)}
     return {name: _saved(value) for name, value in vars(cache).items()}
 
 
@@ -47,7 +47,7 @@ def _check_owner(values: list[Any]) -> None:
 def _check_lengths(batches: dict[Store, Batch], others: list[Any]) -> None:
     """mlx-lm trims layer by layer, so a layer that refuses leaves the earlier ones trimmed."""
     lengths = {batch.sequences[0].length for batch in batches.values() if batch.sequences}
-    lengths = {*lengths, *map(history.length_of, others)} - {0}
+    lengths = {*lengths, *map(history.length_after_refusal, others)} - {0}
     if len(lengths) > 1 and next(iter(batches)).stores.footprint.has_a_key_a_token:
         raise ValueError(
             f"[accelerate] The layers' caches hold different numbers of tokens, {sorted(lengths)}, "

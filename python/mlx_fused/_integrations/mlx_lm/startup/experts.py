@@ -73,11 +73,10 @@ class Format(NamedTuple):
         """In float32, by elementary ops. `x` is ``[..., 1, size]``."""
         weight = layer["weight"]
         if self.mode:
-            parts = [layer["scales"]]
-            if self.mode == "affine":
-                parts = [layer[name].astype(mx.float32) for name in ("scales", "biases")]
-            options: Any = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-            weight = mx.dequantize(weight, *parts, **options, dtype=mx.float32)
+            scales, biases = layer["scales"], layer.get("biases")
+            if biases is not None:
+                scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+            weight = mx.dequantize(weight, scales, biases, dtype=mx.float32, **self._options())
         weight = weight.astype(mx.float32).swapaxes(-1, -2)
         y = x @ weight if indices is None else mx.gather_mm(x, weight, rhs_indices=indices)
         return self._biased(y, layer, indices)
@@ -86,11 +85,13 @@ class Format(NamedTuple):
         """As mlx-lm's layers do it. Without indices, MLX makes these plain products."""
         if self.mode:
             parts = layer["weight"], layer["scales"], layer.get("biases")
-            options: Any = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-            y = mx.gather_qmm(x, *parts, rhs_indices=indices, **options, **order)
+            y = mx.gather_qmm(x, *parts, rhs_indices=indices, **self._options(), **order)
         else:
             y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rhs_indices=indices, **order)
         return self._biased(y, layer, indices)
+
+    def _options(self) -> dict[str, Any]:
+        return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
 
     def _biased(self, y: mx.array, layer: Layer, indices: mx.array | None) -> mx.array:
         if not self.has_bias:
@@ -149,7 +150,7 @@ class Experts(Use):
         extras: Any,
         sorts: bool = False,
     ) -> mx.array:
-        """With `sorts`, the pairs of a token and an expert are taken in the order of the experts."""
+        """With `sorts`, it takes the tokens' choices in the order of the experts."""
 
         def expert(first: int, rows: mx.array, chosen: mx.array | None) -> mx.array:
             def project(which: int, inputs: mx.array) -> mx.array:

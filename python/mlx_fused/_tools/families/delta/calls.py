@@ -55,7 +55,7 @@ class StepCall:
     def _run(self, arrays: dict[str, Any]) -> tuple[mx.array, mx.array, mx.array]:
         keys = self.heads[0] * self.sizes[0]
         axes = {"qkv": -1, "conv_state": -1, "conv_weight": 0} if self.has_three_arrays else {}
-        parts = {
+        parts: dict[str, Any] = {
             name: mx.split(arrays[name], [keys, 2 * keys], axis)
             for name, axis in axes.items()
             if arrays[name] is not None

@@ -21,7 +21,7 @@ def _shapes() -> Named:
     for heads in ((3, 3), (2, 6)):
         yield f"heads {heads}", replace(_SMALL, heads=heads)
     for sizes in ((2, 1), (96, 192), (50, 33), (256, 512)):
-        yield f"sizes {sizes}", StepCall(1, 3, (1, 1), sizes, has_feature_gates=sizes[0] == 50)
+        yield f"sizes {sizes}", StepCall(1, 3, (1, 1), sizes, has_feature_gates=50 in sizes)
     yield "three arrays", replace(_SMALL, has_three_arrays=True)
     yield "three arrays and no states", replace(_SMALL, has_three_arrays=True, has_states=False)
     for view in LAYOUTS:

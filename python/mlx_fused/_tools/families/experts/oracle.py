@@ -18,13 +18,14 @@ def pack(codes: Ints, bits: int) -> NDArray[np.uint32]:
 
 
 def fp4(codes: Ints) -> Floats:
-    return np.where(codes < 8, 1.0, -1.0) * _E2M1[codes % 8]
+    return np.concatenate([_E2M1, -_E2M1])[codes]
 
 
 def fp8(codes: Ints) -> Floats:
     exponent, mantissa = codes >> 3 & 15, codes & 7
-    magnitude = np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7)
-    return np.where(codes < 128, magnitude, -magnitude)
+    magnitude: Floats = np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7)
+    magnitude[codes >= 128] *= -1
+    return magnitude
 
 
 class Linear(NamedTuple):
