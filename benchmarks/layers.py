@@ -25,7 +25,7 @@ def _routed(
     width: int, top_k: int, hidden: int, format: Format, activation: str = "silu"
 ) -> Experts:
     extras, formats = ("weights", "residual"), (format,) * 3 + (None,) * 3
-    return Experts(mx.bfloat16, width, top_k, (hidden, 0), activation, extras, formats)
+    return Experts(mx.bfloat16, False, width, top_k, (hidden, 0), activation, extras, formats)
 
 
 def contests() -> Iterator[tuple[str, Callable[[], Contest]]]:

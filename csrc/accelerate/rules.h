@@ -31,10 +31,10 @@ struct Rule {
 // The most tokens of a sequence in a decoding or verifying step.
 constexpr int kMostNewTokens = 16;
 
-extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm;
+extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm, kLinear;
 
-// The experts come before the norms, since either would take the sum with the residual.
-inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention, &kGatedDelta,
-                                         &kExperts,   &kRoute,     &kAddRmsNorm};
+// The experts come before the rules that would take their sum with the residual, or their products.
+inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention,  &kGatedDelta, &kExperts,
+                                         &kRoute,     &kAddRmsNorm, &kLinear};
 
 }  // namespace mlx_fused

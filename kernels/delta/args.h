@@ -95,6 +95,8 @@ struct Args {
   uint32_t value_size;
   uint32_t arrays;       // 1 or kParts.
   uint32_t pass_tokens;  // As many as threadgroup memory holds.
+  uint32_t is_in_place;  // The next state starts as the given one, whose buffer it has taken over.
+  uint32_t unused;
   uint32_t first_channel[kParts];
   uint32_t channels[kParts];  // Of each array.
   Operand inputs[kParts];
@@ -109,7 +111,7 @@ struct Args {
   Operand mask;
   Operand state;
 };
-static_assert(sizeof(Args) == 768, "host and device must agree");
+static_assert(sizeof(Args) == 776, "host and device must agree");
 
 // Where one token's numbers for one value head lie in working memory, in floats. The query comes
 // first. It and the key are followed by zeros up to a whole turn.

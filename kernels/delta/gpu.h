@@ -147,7 +147,7 @@ MF_FUNC StateRow load_row(
     Pass pass,
     uint32_t row,
     uint32_t column) {
-  const bool is_given = pass.first == 0;
+  const bool is_given = pass.first == 0 && !a.is_in_place;  // Metal's buffers must not alias.
   const bool exists = row < a.value_size && !(is_given && a.state.type == kNoFloats);
   const int64_t stride = is_given ? feature_stride(a.state.feature, options.access) : 1;
   const MF_DEVICE uint32_t* data = is_given ? b.state : b.next_state;

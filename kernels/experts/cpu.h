@@ -1,4 +1,4 @@
-// The experts' two kernels on the CPU. A unit of either is 32 rows for one token, and a token's
+// The experts' kernels on the CPU. A unit of each is 32 rows for one token, and a token's
 // hidden features lie in their own order.
 #pragma once
 
@@ -67,6 +67,24 @@ void down(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
       }
     }
     narrow_row<T>(b.out + int64_t(token) * a.width + first, sums, rows);
+  }
+}
+
+// The first matrix alone, with `hidden_size` rows.
+template <typename T>
+void linear(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
+  const Scratch<float> x(a.width + kPiece);
+  const uint32_t size = a.hidden_size[0];
+  for (uint32_t unit = begin; unit < end; ++unit) {
+    const uint32_t token = divide(unit, a.tiles);
+    const uint32_t first = (unit - token * a.tiles.value) * kPiece;
+    if (unit == begin || first == 0) {
+      widen_row<T>(x.data(), b.row + offset_of(a.tokens, kRow, token), a.row_stride, a.width);
+    }
+    const Product product = {0, first, smaller(kPiece, size - first), a.width, x.data()};
+    float sums[kPiece] = {};
+    add_rows(sums, b.matrices[0], a.matrices[0], product, 1.0f);
+    narrow_row<T>(b.out + int64_t(token) * size + first, sums, product.rows);
   }
 }
 

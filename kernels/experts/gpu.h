@@ -6,13 +6,23 @@
 namespace mlx_fused {
 namespace experts {
 
-// A variable index would move the pointers out of the registers.
+// A variable index, or a choice between whole structs, would move the pointers out of the
+// registers.
 template <typename T>
-MF_FUNC MatrixBuffers<T> matrix_of(Buffers<T> b, uint32_t role) {
-  return role == kRouted    ? b.matrices[kRouted]
-      : role == kShared     ? b.matrices[kShared]
-      : role == kRoutedGate ? b.matrices[kRoutedGate]
-                            : b.matrices[kSharedGate];
+MF_FUNC MatrixBuffers<T> either(bool is_first, MatrixBuffers<T> first, MatrixBuffers<T> second) {
+  const MatrixBuffers<T> chosen = {
+      is_first ? first.weight : second.weight, is_first ? first.scales : second.scales,
+      is_first ? first.biases : second.biases, is_first ? first.bias : second.bias};
+  return chosen;
+}
+
+// Of the owner's up or down projection, or else of its gate.
+template <typename T>
+MF_FUNC MatrixBuffers<T> matrix_of(Buffers<T> b, Owner owner, bool is_gate) {
+  const bool is_routed = owner.role == kRouted;
+  return either<T>(
+      is_gate, either<T>(is_routed, b.matrices[kRoutedGate], b.matrices[kSharedGate]),
+      either<T>(is_routed, b.matrices[kRouted], b.matrices[kShared]));
 }
 
 // The same four features of all of a token's pieces lie side by side, as its threads read them.
@@ -74,7 +84,7 @@ MF_FUNC void up_thread(
   const uint32_t first_row = owner.piece * kPiece + first % kPiece;
   const uint32_t size = a.hidden_size[owner.role];
   const uint32_t role = owner.role + (tid < kUpThreads / 2 ? 0 : uint32_t(kRoutedGate));
-  const MatrixBuffers<T> data = matrix_of<T>(b, role);
+  const MatrixBuffers<T> data = matrix_of<T>(b, owner, role >= kRoutedGate);
   const int64_t stride = feature_stride(a.row_stride, options.access);
   const MF_DEVICE typename T::Bits* input = b.row + offset_of(a.tokens, kRow, token);
 
@@ -95,7 +105,7 @@ MF_FUNC void up_thread(
     const uint32_t gate_role = owner.role + kRoutedGate;
     const float up = partial[tid] + bias_of<T>(data, a.matrices[role], owner.expert, row);
     const float gate = partial[kUpRows + tid] +
-        bias_of<T>(matrix_of<T>(b, gate_role), a.matrices[gate_role], owner.expert, row);
+        bias_of<T>(matrix_of<T>(b, owner, true), a.matrices[gate_role], owner.expert, row);
     const bool is_gated = a.matrices[gate_role].format != kAbsent;
     const float value = weight * activate<Scalar>(a.activation, is_gated, gate, up);
     b.hidden[hidden_at(a, token, first / kPiece, first % kPiece + tid)] =
@@ -140,7 +150,7 @@ MF_FUNC void down_thread(
       }
     }
     const MF_CONSTANT Matrix& m = a.matrices[owner.role];
-    const MatrixBuffers<T> data = owner.role == kRouted ? b.matrices[kRouted] : b.matrices[kShared];
+    const MatrixBuffers<T> data = matrix_of<T>(b, owner, false);
     const uint32_t count = features_in(owner.piece, a.hidden_size[owner.role], options);
     const Tile tile = {owner.expert, first_row, a.width - 1, owner.piece, count};
     add_piece<T>(sums, data, m, tile, x, options);

@@ -28,9 +28,20 @@ struct Tile {
   uint32_t count;  // Of the features that the piece has.
 };
 
-MF_FUNC int64_t
-tile_at(const MF_CONSTANT Strides& strides, Tile tile, uint32_t row, uint32_t column) {
-  return element_at(strides, tile.expert, smaller(tile.first_row + row, tile.last_row), column);
+struct Offsets {
+  int64_t at[kRows];
+};
+
+// Where each of the rows has a column. A wide multiplication is slow, so later rows take a sum.
+MF_FUNC Offsets offsets_of(const MF_CONSTANT Strides& strides, Tile tile, int64_t column) {
+  Offsets offsets;
+  offsets.at[0] =
+      element_at(strides, tile.expert, smaller(tile.first_row, tile.last_row), 0) + column;
+  MF_UNROLL
+  for (uint32_t r = 1; r < kRows; ++r) {
+    offsets.at[r] = offsets.at[r - 1] + (tile.first_row + r <= tile.last_row ? strides.row : 0);
+  }
+  return offsets;
 }
 
 template <uint32_t kBits>
@@ -41,14 +52,8 @@ struct Codes {
 // Only nvfp4 can have half a piece.
 template <uint32_t kBits, bool kMayBeHalf>
 MF_FUNC Codes<kBits> load_codes(
-    const MF_DEVICE uint8_t* weight,
-    const MF_CONSTANT Strides& strides,
-    Tile tile,
-    uint32_t row,
-    uint32_t access) {
-  const int64_t stride = feature_stride(strides.column, access);
-  const MF_DEVICE uint32_t* from = (const MF_DEVICE uint32_t*)weight +
-      tile_at(strides, tile, row, 0) + tile.piece * kBits * stride;
+    const MF_DEVICE uint8_t* weight, int64_t at, int64_t stride, uint32_t count, uint32_t access) {
+  const MF_DEVICE uint32_t* from = (const MF_DEVICE uint32_t*)weight + at;
   Codes<kBits> codes;
   Chunk chunk = {};
   MF_UNROLL
@@ -59,7 +64,7 @@ MF_FUNC Codes<kBits> load_codes(
       }
       codes.words[w] = chunk.words[w % 4];
     } else {
-      codes.words[w] = kMayBeHalf && w * kPiece >= tile.count * kBits ? 0 : from[w * stride];
+      codes.words[w] = kMayBeHalf && w * kPiece >= count * kBits ? 0 : from[w * stride];
     }
   }
   return codes;
@@ -86,14 +91,18 @@ MF_FUNC void add_affine(
     uint32_t access) {
   const MF_DEVICE typename T::Bits* all_scales = (const MF_DEVICE typename T::Bits*)data.scales;
   const uint32_t group = tile.piece >> m.group_shift;
+  const int64_t stride = feature_stride(m.strides[kWeight].column, access);
+  const Offsets words = offsets_of(m.strides[kWeight], tile, tile.piece * kBits * stride);
+  const Offsets scales_at = offsets_of(m.strides[kScales], tile, group * m.strides[kScales].column);
+  const Offsets biases_at = offsets_of(m.strides[kBiases], tile, group * m.strides[kBiases].column);
   Codes<kBits> codes[kRows];
   uint32_t scales[kRows];
   uint32_t biases[kRows];
   MF_UNROLL
   for (uint32_t r = 0; r < kRows; ++r) {
-    codes[r] = load_codes<kBits, false>(data.weight, m.strides[kWeight], tile, r, access);
-    scales[r] = all_scales[tile_at(m.strides[kScales], tile, r, group)];
-    biases[r] = data.biases[tile_at(m.strides[kBiases], tile, r, group)];
+    codes[r] = load_codes<kBits, false>(data.weight, words.at[r], stride, kPiece, access);
+    scales[r] = all_scales[scales_at.at[r]];
+    biases[r] = data.biases[biases_at.at[r]];
   }
   float total = 0.0f;
   Sums products = {};
@@ -131,15 +140,19 @@ MF_FUNC void add_fp(
     const MF_THREAD Features& x,
     uint32_t access) {
   enum : uint32_t { kBits = kFormat == kMxfp8 ? 8 : 4, kGroups = kFormat == kNvfp4 ? 2 : 1 };
+  const int64_t stride = feature_stride(m.strides[kWeight].column, access);
+  const Offsets words = offsets_of(m.strides[kWeight], tile, tile.piece * kBits * stride);
+  const int64_t step = m.strides[kScales].column;
+  const Offsets scales_at = offsets_of(m.strides[kScales], tile, tile.piece * kGroups * step);
   Codes<kBits> codes[kRows];
   uint32_t scales[kRows][kGroups];
   MF_UNROLL
   for (uint32_t r = 0; r < kRows; ++r) {
-    codes[r] = load_codes<kBits, kGroups == 2>(data.weight, m.strides[kWeight], tile, r, access);
+    codes[r] =
+        load_codes<kBits, kGroups == 2>(data.weight, words.at[r], stride, tile.count, access);
     MF_UNROLL
     for (uint32_t g = 0; g < kGroups; ++g) {
-      const uint32_t group = tile.piece * kGroups + (tile.count == kPiece ? g : 0);
-      scales[r][g] = data.scales[tile_at(m.strides[kScales], tile, r, group)];
+      scales[r][g] = data.scales[scales_at.at[r] + (g > 0 && tile.count == kPiece ? step : 0)];
     }
   }
   MF_UNROLL
@@ -170,13 +183,13 @@ MF_FUNC void add_plain(
     uint32_t access) {
   const MF_DEVICE typename T::Bits* weight = (const MF_DEVICE typename T::Bits*)data.weight;
   const int64_t stride = feature_stride(m.strides[kWeight].column, access);
+  const Offsets rows = offsets_of(m.strides[kWeight], tile, tile.piece * kPiece * stride);
   MF_UNROLL
   for (uint32_t first = 0; first < kPiece; first += T::kWidth) {
     const uint32_t count = tile.count - smaller(first, tile.count);
     MF_UNROLL
     for (uint32_t r = 0; r < kRows; ++r) {
-      const int64_t at =
-          tile_at(m.strides[kWeight], tile, r, 0) + (tile.piece * kPiece + first) * stride;
+      const int64_t at = rows.at[r] + first * stride;
       const Values<T> w = unpack<T>(load<T>(weight + at, stride, count, access));
       MF_UNROLL
       for (uint32_t i = 0; i < T::kWidth; ++i) {

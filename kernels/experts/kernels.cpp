@@ -5,18 +5,21 @@
 namespace mlx_fused::experts {
 namespace {
 
-template <bool kIsUp>
+enum Kernel { kUp, kDown, kLinear };
+
+template <Kernel kKernel>
 void run(const CpuTask& task, uint32_t begin, uint32_t end) {
   with_element_type(task.type, [&](auto element) {
     using T = decltype(element);
     const auto& args = *static_cast<const Args*>(task.args);
-    (kIsUp ? up<T> : down<T>)(read<Buffers<T>>(task.buffers), args, begin, end);
+    constexpr auto kBody = kKernel == kUp ? up<T> : kKernel == kDown ? down<T> : linear<T>;
+    kBody(read<Buffers<T>>(task.buffers), args, begin, end);
   });
 }
 
 }  // namespace
 
 extern constexpr CpuEntry MLX_FUSED_CPU_ENTRIES[] = {
-    {"experts_up", run<true>}, {"experts_down", run<false>}, {}};
+    {"experts_up", run<kUp>}, {"experts_down", run<kDown>}, {"linear", run<kLinear>}, {}};
 
 }  // namespace mlx_fused::experts

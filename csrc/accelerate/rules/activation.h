@@ -44,7 +44,9 @@ struct ActivationMatch {
     }
     // For the sake of its gradient, MLX's GELU adds a multiple of u - u.
     x.is_either_way("Add", [&](const Term& value, const Term& zero) {
-      const auto cancels = [](const Term& a, const Term&) { return a.is("Subtract") && a[0] == a[1]; };
+      const auto cancels = [](const Term& a, const Term&) {
+        return a.is("Subtract") && a[0] == a[1];
+      };
       return zero.is_either_way("Multiply", cancels) && (x = value, true);
     });
     return x.is_either_way("Multiply", [&](const Term& a, const Term& b) {

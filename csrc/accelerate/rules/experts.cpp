@@ -14,6 +14,9 @@ using namespace experts;
 // the average expert, stock's matrix products are faster.
 constexpr size_t kMostTokens = 128, kMostPerExpert = 4;
 
+// The tuning decides for steps with more tokens than this apart.
+constexpr size_t kFewTokens = 4;
+
 // Both patterns start at a layer's result, and go back to its input.
 struct Match {
   explicit Match(const mx::array& root) : tokens(root.size() / root.shape(-1)), size(root.size()) {}
@@ -188,10 +191,11 @@ nb::object refusal(const Step& step, const Inputs& in, const Activation& f, mx::
   const auto code = [&](uint32_t projection) { return code_of(in, projection); };
   const int kind = f.is_relu2 ? 2 : f.cubic != 0 ? 1 : f.offset != 0 ? 3 : 0;
   return step.refusal(
-      kExperts, stream, mlx_fused::code_of(in[kX]), in[kX]->shape(-1), in[kChosen]->shape(-1),
-      up->shape(1), shared ? shared->shape(0) : 0, kind, in[kChosenWeights] != nullptr,
-      in[kSharedGateLogit] != nullptr, in[kResidual] != nullptr, code(kGate), code(kUp),
-      code(kDown), code(kFirst + kGate), code(kFirst + kUp), code(kFirst + kDown));
+      kExperts, stream, mlx_fused::code_of(in[kX]), in[kX]->size() > kFewTokens * in[kX]->shape(-1),
+      in[kX]->shape(-1), in[kChosen]->shape(-1), up->shape(1), shared ? shared->shape(0) : 0, kind,
+      in[kChosenWeights] != nullptr, in[kSharedGateLogit] != nullptr, in[kResidual] != nullptr,
+      code(kGate), code(kUp), code(kDown), code(kFirst + kGate), code(kFirst + kUp),
+      code(kFirst + kDown));
 }
 
 void fuse(Step& step, Graph& graph, const mx::array& root, Match& match) {

@@ -36,6 +36,20 @@ struct ProjectionMatch {
     return y.is_either_way("Add", with_bias) || read_dense(y, rows);
   }
 
+  bool read_dense(const Term& y, size_t rows) {
+    static const std::vector kSwapped = {1, 0};
+    parts = {};
+    if (y.is("QuantizedMatmul")) {
+      return read_quantized<mx::QuantizedMatmul>(y, 0) && read_sizes(y, rows, 2);
+    }
+    if (!(y.is("Matmul") || y.is("AddMM")) || !read_plain(y, kSwapped) || !read_sizes(y, rows, 2)) {
+      return false;
+    }
+    return y.is("Matmul") ||
+        (y.state<mx::AddMM>() == std::pair(1.0f, 1.0f) &&
+         (parts[experts::kBias] = y.input(2).native(width)));
+  }
+
  private:
   // `others` are the inputs that follow the weights.
   template <typename Primitive>
@@ -79,20 +93,6 @@ struct ProjectionMatch {
     return order.is("Arange") && order.spans(own_rows, share) && indices.spans(rows) &&
         order.state<mx::Arange>() == std::tuple(0.0, double(own_rows), 1.0) &&
         y.node().inputs()[0].size() == own_rows * input_width;
-  }
-
-  bool read_dense(const Term& y, size_t rows) {
-    static const std::vector kSwapped = {1, 0};
-    parts = {};
-    if (y.is("QuantizedMatmul")) {
-      return read_quantized<mx::QuantizedMatmul>(y, 0) && read_sizes(y, rows, 2);
-    }
-    if (!(y.is("Matmul") || y.is("AddMM")) || !read_plain(y, kSwapped) || !read_sizes(y, rows, 2)) {
-      return false;
-    }
-    return y.is("Matmul") ||
-        (y.state<mx::AddMM>() == std::pair(1.0f, 1.0f) &&
-         (parts[experts::kBias] = y.input(2).native(width)));
   }
 };
 

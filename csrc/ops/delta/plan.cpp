@@ -67,6 +67,8 @@ void launch_step(
       .has_feature_gates = inputs[kA]->ndim() == 4};
 
   Args args = args_of(inputs, settings, n);
+  args.is_in_place =
+      inputs[kState] && backend.address(*inputs[kState]) == backend.address(next_state);
   const uint32_t token_bytes = layout_of(options.turns, n.value_size).size * sizeof(float);
   args.pass_tokens = std::min(args.tokens, backend.max_threadgroup_bytes() / token_bytes);
 

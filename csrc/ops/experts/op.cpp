@@ -11,6 +11,10 @@ constexpr const char* kOp = "experts";
 // These keep a launch below 2^32 threads.
 constexpr int kLog2MaxElements = 26, kLog2MaxHidden = 27;
 
+// The weights that one projection reads for all tokens. macOS ends a dispatch that runs for
+// seconds.
+constexpr int kLog2MaxProducts = 36;
+
 // What a projection multiplies: x, or the features of the same expert's up projection.
 int input_size(const Inputs& inputs, uint32_t projection) {
   return projection % kSharedFirst == kDown ? inputs[place_of(projection - 1)]->shape(-2)
@@ -95,6 +99,12 @@ class Experts : public WithOperands<kInputs, Activation> {
           kOp, "x must have tokens whose experts have at most 2^", kLog2MaxHidden,
           " hidden features in all, but got shape ", x.shape(), " with ", int64_t(hidden), " each");
     }
+    if (hidden * double(x.size()) > std::ldexp(1, kLog2MaxProducts)) {
+      refuse(
+          kOp, "x must have tokens that need at most 2^", kLog2MaxProducts,
+          " products in a projection, but got shape ", x.shape(), " with ", int64_t(hidden),
+          " hidden features each. For so many, mx.gather_qmm is faster");
+    }
     if (const mx::array* logit = inputs[kSharedGateLogit]) {
       if (!has_shared) {
         refuse(kOp, "shared_logit needs a shared expert, but got shared=None");
@@ -115,7 +125,41 @@ class Experts : public WithOperands<kInputs, Activation> {
   }
 };
 
+// x times the shared expert's up projection, and nothing else.
+class Linear : public WithOperands<kInputs, uint32_t> {
+ public:
+  using WithOperands::WithOperands;
+
+  DEFINE_NAME(Linear)
+
+  std::vector<mx::Shape> output_shapes(const Arrays& arrays) override {
+    const Inputs inputs = operands_of(arrays);
+    const mx::array &x = *inputs[kX], &weight = *inputs[place_of(kLinear)];
+    check_floating(kOp, "x", x);
+    check_max_rank(kOp, "x", x, kMaxAxes + 1);
+    check_rank(kOp, "weight", weight, 2, "[outputs, width]");
+    check_projection(inputs, kLinear, {weight.shape(0)});
+    mx::Shape shape = x.shape();
+    shape.back() = weight.shape(0);
+    check_size(kOp, "The result", shape, 31);
+    return {shape};
+  }
+
+ private:
+  void evaluate(Backend& backend, const Arrays& arrays, Arrays& outputs) override {
+    backend.allocate(outputs[0], stream());
+    launch_linear(backend, operands_of(arrays), outputs[0], stream());
+  }
+};
+
 }  // namespace
+
+mx::array linear(const mx::array& x, const Operands<kParts>& parts, mx::Stream stream) {
+  Inputs inputs = {&x};
+  std::ranges::copy(parts, &inputs[place_of(kLinear)]);
+  const auto primitive = std::make_shared<Linear>(stream, kOp, inputs, 0);
+  return outputs_of(primitive, Linear::inputs_of(inputs), {x.dtype()})[0];
+}
 
 Layout layout_of(const Inputs& inputs, uint32_t projection) {
   const mx::array* const* parts = &inputs[place_of(projection)];

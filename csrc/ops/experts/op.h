@@ -33,4 +33,8 @@ Layout layout_of(const Inputs& inputs, uint32_t projection);
 
 mx::array experts(const Inputs& inputs, const Activation& activation, mx::Stream stream);
 
+// One projection alone, for the rule that takes the CPU's quantized products. Only the CPU has this
+// kernel. Neither x nor the weight may be empty.
+mx::array linear(const mx::array& x, const Operands<kParts>& parts, mx::Stream stream);
+
 }  // namespace mlx_fused::experts

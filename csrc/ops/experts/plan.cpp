@@ -7,7 +7,7 @@ namespace {
 
 static_assert(sizeof(Buffers<Float32>) == kBuffers * sizeof(void*));
 
-// One of the two launches.
+// One launch.
 struct Plan {
   // `projections` has one for each of the first roles.
   Plan(
@@ -66,6 +66,33 @@ struct Plan {
     token_bytes += is_routed ? weight.nbytes() / args.experts * args.top_k : weight.nbytes();
   }
 
+  // A token has `tiles` threadgroups, or units of the CPU's.
+  void launch(
+      Backend& backend,
+      const char* kernel,
+      const mx::array& out,
+      uint32_t tiles,
+      uint32_t threads,
+      mx::Stream stream) {
+    // Decoding a byte of weights takes the CPU about this many times as long as moving it.
+    constexpr size_t kDecodingCost = 4;
+    const uint32_t tokens = uint32_t(out.size() / out.shape(-1));
+    args.tiles = divisor(tiles);
+    backend.launch(
+        {.family = "experts",
+         .kernel = kernel,
+         .type = element_type_of(out),
+         .constants = constants_of(options),
+         .args = bytes_of(args),
+         .bindings = bindings,
+         .grid =
+             {.threadgroups = {tokens * tiles},
+              .threads = {threads},
+              .threadgroup_bytes = threads / kSimdWidth * kRows * uint32_t(sizeof(float))},
+         .work = {.units = tokens * tiles, .bytes = tokens * token_bytes * kDecodingCost}},
+        stream);
+  }
+
   Args args;
   Options options = {};
   std::array<Binding, kBuffers> bindings = {};
@@ -99,36 +126,30 @@ void launch_experts(
   const mx::array hidden =
       backend.scratch({int(tokens), int(args.pieces * kPiece)}, mx::float32, stream);
   const bool is_gpu = backend.max_threadgroup_bytes() > 0;
-  const auto launch = [&](const char* kernel, Plan& plan, uint32_t tiles, uint32_t threads) {
-    // Decoding a byte of weights takes the CPU about this many times as long as moving it.
-    constexpr size_t kDecodingCost = 4;
-    plan.args.tiles = divisor(tiles);
-    backend.launch(
-        {.family = "experts",
-         .kernel = kernel,
-         .type = element_type_of(out),
-         .constants = constants_of(plan.options),
-         .args = bytes_of(plan.args),
-         .bindings = plan.bindings,
-         .grid =
-             {.threadgroups = {tokens * tiles},
-              .threads = {threads},
-              .threadgroup_bytes = threads / kSimdWidth * kRows * uint32_t(sizeof(float))},
-         .work = {.units = tokens * tiles, .bytes = tokens * plan.token_bytes * kDecodingCost}},
-        stream);
-  };
 
   Plan first(backend, inputs, args, kX, {kUp, kOther + kUp, kGate, kOther + kGate});
   first.bindings[kHidden] = binding(&hidden, true);
-  launch("experts_up", first, args.pieces * (is_gpu ? kPiece / kUpRows : 1), kUpThreads);
+  first.launch(
+      backend, "experts_up", out, args.pieces * (is_gpu ? kPiece / kUpRows : 1), kUpThreads,
+      stream);
 
   // The threads depend on the sizes alone, and so does the order of every sum.
   Plan second(backend, inputs, args, kResidual, {kDown, kOther + kDown});
   second.bindings[kHidden] = binding(&hidden, false);
   second.bindings[kOut] = binding(&out, true);
-  launch(
-      "experts_down", second, ceil_div(args.width, is_gpu ? kRows : kPiece),
-      threads_for(args.pieces));
+  second.launch(
+      backend, "experts_down", out, ceil_div(args.width, is_gpu ? kRows : kPiece),
+      threads_for(args.pieces), stream);
+}
+
+void launch_linear(
+    Backend& backend, const Inputs& inputs, const mx::array& out, mx::Stream stream) {
+  Args args = {};
+  args.width = inputs[kX]->shape(-1);
+  args.hidden_size[kRouted] = out.shape(-1);
+  Plan plan(backend, inputs, args, kX, {kLinear});
+  plan.bindings[kOut] = binding(&out, true);
+  plan.launch(backend, "linear", out, ceil_div(out.shape(-1), kPiece), 1, stream);
 }
 
 }  // namespace mlx_fused::experts

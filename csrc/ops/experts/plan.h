@@ -1,4 +1,4 @@
-// Plans and makes the experts' two launches.
+// Plans and makes the experts' launches.
 #pragma once
 
 #include "csrc/ops/experts/op.h"
@@ -12,5 +12,10 @@ void launch_experts(
     const Activation& activation,
     const mx::array& out,
     mx::Stream stream);
+
+// The projection whose place a lone one takes.
+constexpr uint32_t kLinear = uint32_t(kSharedFirst) + kUp;
+
+void launch_linear(Backend& backend, const Inputs& inputs, const mx::array& out, mx::Stream stream);
 
 }  // namespace mlx_fused::experts

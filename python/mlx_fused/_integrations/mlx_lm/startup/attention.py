@@ -45,7 +45,7 @@ class Attention(CacheUse):
             window or None,
         )
 
-    def on_each_cache(self) -> Sequence[CacheUse]:
+    def variants(self) -> Sequence[CacheUse]:
         # mlx-lm refuses sinks on a quantized cache.
         dense = [one for one in dense_storages(*self.sizes) if not (one.format and self.sinks)]
         return [self, *(replace(self, storage=storage, window=None) for storage in dense)]

@@ -24,6 +24,13 @@ def _unit(x: mx.array) -> mx.array:
     return x * mx.rsqrt(x.square().sum(-1, True) + _EPS)
 
 
+def _spare(x: mx.array) -> mx.array:
+    """A copy that no kernel holds, so that its last user can take its buffer over."""
+    mx.eval(copy := x + 0)
+    mx.synchronize()
+    return copy
+
+
 def _recurrence(
     q: mx.array, k: mx.array, v: mx.array, decay: mx.array, beta: mx.array, state: mx.array
 ) -> tuple[mx.array, mx.array]:
@@ -115,7 +122,10 @@ class GatedDelta(Use):
         use = replace(self, counts=(2, 2 * self.counts[1] // self.counts[0]))
         for tokens in (1, _TOKENS):
             x = use.inputs(2, tokens)
-            out, window, state = gated_delta_step(**use.for_ours(x))
+            own = use.for_ours(x)
+            own["state"] = _spare(x["state"]) if tokens == 1 else x["state"]
+            out, window, state = gated_delta_step(**own)
+            del own
             window = mx.concatenate(list(window), -1) if self.has_three_arrays else window
             exact = use.written_out(x | {"qkv": x["qkv"].astype(mx.float32)})
             yield Comparison(

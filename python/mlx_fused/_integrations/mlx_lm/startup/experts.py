@@ -20,7 +20,8 @@ _FP_SCALES = {"mxfp4": 119, "nvfp4": 2, "mxfp8": 116}
 # A longer row only takes more turns of the same loop, so the check cuts it by multiples of this.
 _TURN = 1024
 
-_LAYERS = 8
+# The tokens and the layers of a race, for few tokens and for many.
+_RACES = (1, 8), (16, 2)
 _RACE_BYTES = 256 << 20  # Of the experts that a race takes turns with.
 
 
@@ -84,8 +85,8 @@ class Format(NamedTuple):
     def stock(self, layer: Layer, x: mx.array, indices: mx.array | None, **order: Any) -> mx.array:
         """As mlx-lm's layers do it. Without indices, MLX makes these plain products."""
         if self.mode:
-            parts = layer["weight"], layer["scales"], layer.get("biases")
-            y = mx.gather_qmm(x, *parts, rhs_indices=indices, **self._options(), **order)
+            options = self._options() | order | {"biases": layer.get("biases")}
+            y = mx.gather_qmm(x, layer["weight"], layer["scales"], rhs_indices=indices, **options)
         else:
             y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rhs_indices=indices, **order)
         return self._biased(y, layer, indices)
@@ -105,6 +106,7 @@ Product = Callable[..., mx.array]  # Format.exact or Format.stock.
 @dataclass(frozen=True)
 class Experts(Use):
     kernel = "experts"
+    has_many_tokens: bool  # Stock then reads the shared expert once for all of them.
     width: int
     top_k: int
     hidden: tuple[int, int]  # Of a routed expert, and of the shared one.
@@ -114,12 +116,17 @@ class Experts(Use):
 
     @classmethod
     def read(cls, *numbers: int) -> Use:
-        dtype, width, top_k, routed, shared, kind, *rest = numbers
+        dtype, many, width, top_k, routed, shared, kind, *rest = numbers
         activation = ("silu", "gelu_approx", "relu2", "swiglu_oai")[kind]
         names = "weights", "shared_logit", "residual"
         extras = tuple(name for name, has in zip(names, rest, strict=False) if has)
         formats = tuple(map(Format.read, rest[len(names) :]))
-        return cls(DTYPES[dtype], width, top_k, (routed, shared), activation, extras, formats)
+        return cls(
+            DTYPES[dtype], bool(many), width, top_k, (routed, shared), activation, extras, formats
+        )
+
+    def variants(self) -> list[Use]:
+        return [replace(self, has_many_tokens=many) for many in (False, True)]
 
     def layers(self, count: int) -> list[Any]:
         layers = []
@@ -187,23 +194,18 @@ class Experts(Use):
         yield Comparison([use.ours(x, indices, layers, extras)], [exact])
 
     def race(self) -> Race:
+        tokens, depth = _RACES[self.has_many_tokens]
         bits = sum(one.bits or 8 * self.dtype.size for one in self.formats[:3] if one)
         fitting = 8 * _RACE_BYTES // (bits * self.width * self.hidden[0])
-        count = max(min(fitting, _LAYERS * self.top_k), 1)
-        x, layers, extras = (
-            self.normal(8, 1, 1, self.width),
-            self.layers(count),
-            self.token_arrays(1),
-        )
-        chosen = mx.arange(_LAYERS * self.top_k, dtype=mx.uint32) % count
-        indices = list(chosen.reshape(_LAYERS, 1, 1, -1))
+        count = max(min(fitting, pairs := depth * tokens * self.top_k), 1)
+        x, layers = self.normal(8, 1, tokens, self.width), self.layers(count)
+        extras = self.token_arrays(tokens)
+        indices = list((mx.arange(pairs, dtype=mx.uint32) % count).reshape(depth, 1, tokens, -1))
         for arrays in (*layers, (x, extras, indices)):  # One at a time, to keep the peak low.
             mx.eval(arrays)
         return Race(
-            f"{self.top_k} experts of {self.hidden[0]} by {self.width}",
-            _LAYERS,
-            chained(lambda y, i: self.ours(y, indices[i], layers, extras), x, _LAYERS),
-            chained(
-                lambda y, i: self.stock(Format.stock, y, indices[i], layers, extras), x, _LAYERS
-            ),
+            f"{tokens} x {self.top_k} experts of {self.hidden[0]} by {self.width}",
+            depth,
+            chained(lambda y, i: self.ours(y, indices[i], layers, extras), x, depth),
+            chained(lambda y, i: self.stock(Format.stock, y, indices[i], layers, extras), x, depth),
         )

@@ -38,7 +38,7 @@ class Gate:
         """The reason to leave a call to stock MLX, if there is one. `device` keeps memos apart."""
         uses = [cls.read(*numbers) for cls in USES[kind]]
         if self._collected is not None:
-            self._collected |= {other: None for use in uses for other in use.on_each_cache()}
+            self._collected |= {other: None for use in uses for other in use.variants()}
             return None
         self._check(uses, stacklevel=2)
         for use in uses:

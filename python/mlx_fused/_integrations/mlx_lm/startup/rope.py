@@ -123,7 +123,7 @@ class FusedWrite(CacheUse):
         weights = tuple(DTYPES[code] for code in norms)
         return cls(dtype, storage, (q_heads, heads), (size, v_size), rotation, weights)
 
-    def on_each_cache(self) -> Sequence[CacheUse]:
+    def variants(self) -> Sequence[CacheUse]:
         return [self, *(replace(self, storage=one) for one in dense_storages(*self.sizes))]
 
     def _inputs(self, call: Call) -> list[mx.array]:

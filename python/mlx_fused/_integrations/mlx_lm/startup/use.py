@@ -83,8 +83,8 @@ class Use(ABC):
         """Uses that give the same here share one time."""
         return self
 
-    def on_each_cache(self) -> Sequence["Use"]:
-        """Itself, and what it becomes on each other cache that its layer may be given."""
+    def variants(self) -> Sequence["Use"]:
+        """Itself, and what it becomes in the other steps and on the other caches of its layer."""
         return [self]
 
     @abstractmethod

@@ -75,6 +75,8 @@ class StepCall:
             own = {name: arrays[name][-1:, cut] for name in _OF_EACH_TOKEN if name in arrays}
             out, states["conv_state"], states["state"] = self._run(arrays | own | states)
             results.append(out)
+            mx.eval(out)
+            mx.synchronize()  # The next step can then update the state in place.
         alone = mx.concatenate(results, 1), *states.values()
         for name, one, whole in zip(("result", "window", "state"), alone, outputs, strict=True):
             check_bits(f"the {name} of a sequence alone", bits_of(one), bits_of(whole)[-1:])

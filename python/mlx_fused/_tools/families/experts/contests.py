@@ -11,7 +11,7 @@ from ...bench.timing import Chain, Contest
 
 _EXTRAS = "weights", "shared_logit", "residual"
 QWEN = Experts(
-    mx.bfloat16, 2048, 8, (512, 512), "silu", _EXTRAS, (Format("affine", 4, 64, False),) * 6
+    mx.bfloat16, False, 2048, 8, (512, 512), "silu", _EXTRAS, (Format("affine", 4, 64, False),) * 6
 )
 
 
