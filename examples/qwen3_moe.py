@@ -1,47 +1,34 @@
-"""Runs mlx-lm's Qwen3-MoE with the fused epilogue, and compares its logits with the stock ones.
+"""Runs mlx-lm's Qwen3-MoE on the fused router and experts, and compares the logits with stock.
 
-The model is small and random, so that this runs anywhere. `forward` takes a real one too.
+The model is small, random and in 4 bits, so that this runs anywhere.
+`forward` takes a real one too.
 """
 
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models import qwen3_moe
 
-from mlx_fused import moe
-
-
-class SiluMul:
-    """An activation for mlx-lm's SwitchGLU, which passes `up` first."""
-
-    def __call__(self, up: mx.array, gate: mx.array) -> mx.array:
-        return moe.silu_mul(gate, up)
-
-
-def route(block: Any, x: mx.array) -> tuple[mx.array, mx.array]:
-    """Each token's experts, and their weights."""
-    scores = mx.softmax(block.gate(x), axis=-1, precise=True)
-    chosen = mx.argpartition(-scores, block.top_k - 1, axis=-1)[..., : block.top_k]
-    weights = mx.take_along_axis(scores, chosen, axis=-1)
-    return chosen, weights / weights.sum(-1, keepdims=True) if block.norm_topk_prob else weights
+from mlx_fused import add_rms_norm, moe
 
 
 def forward(model: Any, tokens: mx.array) -> mx.array:
-    """The logits of a model whose every layer has experts."""
-    layers = model.layers
-    norms = [layer.input_layernorm for layer in layers] + [model.model.norm]
-    residual = model.model.embed_tokens(tokens)
-    normed = norms[0](residual)
-    for layer, next_norm in zip(layers, norms[1:], strict=True):
-        residual = residual + layer.self_attn(normed, "causal")
-        x = layer.post_attention_layernorm(residual)
-        chosen, weights = route(layer.mlp, x)
-        layer.mlp.switch_mlp.activation = SiluMul()
-        # One launch: weigh, sum, add the residual, and normalise for the next layer.
-        residual, normed = moe.weighted_sum_rms_norm(
-            layer.mlp.switch_mlp(x, chosen), weights, residual, next_norm.weight, next_norm.eps
+    """The logits of a few tokens, for a model whose every layer has experts."""
+    x = model.model.embed_tokens(tokens)
+    for layer in model.layers:
+        block, norm = layer.mlp, layer.post_attention_layernorm
+        attended = layer.self_attn(layer.input_layernorm(x), "causal")
+        x, normed = add_rms_norm(attended, x, norm.weight, norm.eps)
+        indices, weights = moe.route(
+            block.gate(normed), block.top_k, normalize=block.norm_topk_prob
         )
-    return model.lm_head(normed)
+        # Two launches: all three projections, the weighted sum and the residual.
+        mlp = block.switch_mlp
+        x = moe.experts(
+            normed, indices, weights, mlp.gate_proj, mlp.up_proj, mlp.down_proj, residual=x
+        )
+    return model.lm_head(model.model.norm(x))
 
 
 def small_model() -> Any:
@@ -58,7 +45,7 @@ def small_model() -> Any:
             head_dim=32,
             num_experts=8,
             num_experts_per_tok=4,
-            moe_intermediate_size=48,
+            moe_intermediate_size=64,
             decoder_sparse_step=1,
             mlp_only_layers=[],
             norm_topk_prob=True,
@@ -69,7 +56,8 @@ def small_model() -> Any:
         )
     )
     for layer in model.layers:
-        layer.input_layernorm.weight = mx.random.uniform(0.5, 1.5, (128,))
+        layer.post_attention_layernorm.weight = mx.random.uniform(0.5, 1.5, (128,))
+    nn.quantize(model, class_predicate=lambda path, _: path.endswith("_proj"))
     return model
 
 

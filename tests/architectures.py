@@ -218,8 +218,10 @@ class Outcome:
         ours = [path for path in report.attention if self.device == mx.cpu or path in report.paged]
         # A looped model runs each layer several times, and a sparse layer has a second cache.
         applied = report.rules["rope_cache"], report.rules["attention"]
+        layers = {"experts": "Experts", "route": "Route", "gated_delta": "GatedDelta"}
         return (
-            (self.launches - self.sparse, graph["PagedAttention"] + self.sparse) == applied
+            all(graph[node] == report.rules[rule] for rule, node in layers.items())
+            and (self.launches - self.sparse, graph["PagedAttention"] + self.sparse) == applied
             and all(
                 n >= len(own) and bool(n) == bool(own)
                 for n, own in zip(applied, (report.fused, ours), strict=True)
@@ -246,6 +248,17 @@ def summary(plain, paged):
         cell(report.paged, report.not_paged, nothing),
         cell(report.attention, report.stock_attention, nothing),
     )
+
+
+def layer_cells(report):
+    """Whether its experts, their routers and its gated delta layers are fused, if it has any."""
+
+    def cell(rule):
+        if report.rules[rule]:
+            return "Yes"
+        return f"No: {why}" if (why := report.left_to_stock.get(rule)) else ""
+
+    return tuple(map(cell, ("experts", "route", "gated_delta")))
 
 
 def outcomes(model, batches=False, sparse=0, is_at_odds=False):
@@ -276,7 +289,7 @@ def check_architecture(name):
 
 def table(checked):
     """What follows the marker in docs/models.md."""
-    rows = {}
+    rows, layers = {}, {}
     for name, entry in CHECKPOINTS.items():
         cells = (
             summary(*checked[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
@@ -285,12 +298,22 @@ def table(checked):
         is_alone = name in TRIED and checked[name][1].report.no_batches
         marks = "†" * (not is_published) + "‡" * (name in AT_ODDS) + "§" * bool(is_alone)
         rows.setdefault(" | ".join(cells), []).append(name + marks)
-    largest_first = sorted(rows.items(), key=lambda row: (-len(row[1]), row[0]))
+        if name in TRIED and any(cells := layer_cells(checked[name][1].report)):
+            layers.setdefault(" | ".join(cells), []).append(name)
+
+    def lines_of(grouped):
+        largest_first = sorted(grouped.items(), key=lambda row: (-len(row[1]), row[0]))
+        return (f"| {text} | {len(own)} | {', '.join(own)} |" for text, own in largest_first)
+
     lines = [
         f"\nWith mlx-lm {mlx_lm.__version__}:\n",
         "| fused | paged | our attention, when paged | count | architectures |",
         "| --- | --- | --- | --- | --- |",
-        *(f"| {text} | {len(own)} | {', '.join(own)} |" for text, own in largest_first),
+        *lines_of(rows),
+        "\nOf those with experts or gated delta layers:\n",
+        "| experts | their router | gated delta layers | count | architectures |",
+        "| --- | --- | --- | --- | --- |",
+        *lines_of(layers),
         "\nA name with a slash is a further checkpoint whose attention differs. "
         "`tests/checkpoints.json` names\neach checkpoint and the source of its settings. "
         "† marks settings that are a config class's defaults, or\nmade up, "

@@ -24,6 +24,9 @@ KEY_TILE, ATTEND, MERGE, TASKS = (
 )
 FRAGMENT, ROWS = "kernels/common/gpu/fragment.h", "kernels/paged/gpu_read.h"
 ATTENTION_PLAN = "csrc/ops/attention/passes.cpp"
+EXPERTS, DOT, PIECES = (f"kernels/experts/{name}.h" for name in ("gpu", "gpu_dot", "pieces"))
+ROUTER, DELTA, GATES = "kernels/router/gpu.h", "kernels/delta/gpu.h", "kernels/delta/gates.h"
+TERM = "csrc/mlx_compat/term.cpp"
 RULES, PAGED = "csrc/accelerate/", "python/mlx_fused/_integrations/mlx_lm/paged/"
 ROTATION, ATTENTION = f"{RULES}rules/rotation.h", f"{RULES}rules/attention.cpp"
 
@@ -113,6 +116,27 @@ FAULTS = {
         "target < g.blocks",
         "target <= g.blocks",
     ),
+    "router: no barrier before the choice": (
+        ROUTER,
+        "  synchronize_threadgroup();\n\n  if (a.settings.groups",
+        "  if (a.settings.groups",
+    ),
+    "router: an expert is chosen again": (ROUTER, "keys[expert] = 0;", ""),
+    "router: epsilon is dropped": ("kernels/router/scores.h", "sum + a.settings.eps", "sum"),
+    "experts: index past the end": (PIECES, "index) < a.experts", "index) <= a.experts"),
+    "experts: a code across two words": (PIECES, "count > 32 ?", "count > 33 ?"),
+    "experts: padding is not zeroed": (EXPERTS, "first_row + tid < size ?", "true ?"),
+    "experts: no barrier after the sums": (EXPERTS, BARRIER, ""),
+    "experts: a bias for every piece": (EXPERTS, " && owner.piece == 0", ""),
+    "experts: nvfp4 with one scale": (DOT, "g > 0 && tile.count", "g > 1 && tile.count"),
+    "delta: no barrier before the norm": (
+        DELTA,
+        "    synchronize_threadgroup();\n    finish",
+        "    finish",
+    ),
+    "delta: each pass starts afresh": (DELTA, "pass.first == 0 && !a", "!a"),
+    "delta: masked tokens enter the window": (GATES, "while (place >= 0 &&", "while (false &&"),
+    "delta: wrong key head": (GATES, "own / share,", "own % a.settings.key_heads,"),
     "invalid Metal: double": (MOE, "float total = 0.0f", "double total = 0.0"),
     "invalid Metal: no address space": (BODY, "MF_SHARED Bits* row =", "Bits* row ="),
     "invalid Metal: reserved name": (MOE, "float total = 0.0f", "float quad = 0.0f, total = quad"),
@@ -176,6 +200,30 @@ FAULTS = {
         "part.in_token = in.strides(1)",
     ),
     "plan: split path lacks a buffer": (PRIMITIVE, "bit(kQ) | bit(kQNorm)", "bit(kQ)"),
+    "rule: a broadcast along any axis": (TERM, "if (has_ended && own != 1)", "if (false)"),
+    "rule: any cast is skipped": (
+        TERM,
+        "(to == mx::float32 || to == own)",
+        "is_float(to) && own == own",
+    ),
+    "rule: a shared expert of any input": (f"{RULES}rules/experts.cpp", "first.input == x", "true"),
+    "rule: ties go the other way": (
+        "kernels/router/cpu.h",
+        "a.experts, s.later_wins)",
+        "a.experts, !s.later_wins)",
+    ),
+    "rule: uneven clamps": (f"{RULES}rules/activation.h", "low == -f.up_limit && ", ""),
+    "rule: two epsilons for Q and K": (
+        f"{RULES}rules/gated_delta.cpp",
+        " || norms[part]->eps != norms[0]->eps",
+        "",
+    ),
+    "bookkeeping: a stale history": (
+        f"{PAGED}history.py",
+        "all(map(is_, history.states, cache.cache))",
+        "is_",
+    ),
+    "bookkeeping: too short a history": (f"{PAGED}history.py", "[1:]) >= MARGIN", "[1:]) >= 2"),
     "rule: offsets are not compared": (ROTATION, "== other.call.first_position", ">= 0"),
     "rule: angles are not compared": (ROTATION, "== other.rotary.angles.id()", "!= 0"),
     "rule: epsilons are not compared": (ROTATION, "->eps == before->eps", "->eps > 0"),
@@ -255,7 +303,8 @@ METAL_TESTS = [
     ["tests/ops/test_large.py", "-k", "emulator"],
 ]
 RULE_TESTS = [
-    [f"tests/integrations/test_{name}.py", "-k", "not emulator"] for name in ("rules", "takeover")
+    [f"tests/integrations/test_{name}.py", "-k", "not emulator"]
+    for name in ("expert_rules", "delta_rule", "rules", "takeover")
 ]
 PAGED_TESTS = [["tests/integrations/paged", "-k", "not emulator"]]
 

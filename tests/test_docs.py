@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_fused import Rotary, moe
-from mlx_fused._ops import attention, rope_family
+from mlx_fused._ops import attention, delta, norm, rope_family
 from references.compare import RECORDED, assert_rotates_as
 from references.record import CONFIGS
 from toolchain import ROOT
@@ -28,10 +28,10 @@ def test_examples_of_a_page_run_in_order_and_their_assertions_hold(backend, page
 
 
 @pytest.mark.parametrize(
-    "documented", [rope_family, attention, moe, Rotary], ids=lambda x: x.__name__
+    "documented", [rope_family, attention, delta, norm, moe, Rotary], ids=lambda x: x.__name__
 )
 def test_docstring_examples(documented):
-    names = vars(rope_family) | vars(attention) | vars(moe) | {"mx": mx}
+    names = vars(rope_family) | vars(attention) | vars(delta) | vars(norm) | vars(moe) | {"mx": mx}
     tests = doctest.DocTestFinder().find(documented, module=False, globs=names)
     results = [doctest.DocTestRunner().run(test) for test in tests]
     assert sum(result.attempted for result in results) > 0

@@ -11,6 +11,7 @@ from emulator.translate import translate
 from helpers import call_arguments, normal, same_bits
 from mlx_fused import (
     Rotary,
+    add_rms_norm,
     append_kv,
     copy_blocks,
     moe,
@@ -176,8 +177,18 @@ def test_every_other_op_is_one_launch(emulated):
         append_kv(x, x, *caches, mx.array([0, 1]), mx.array([0, 2, 3])),
         moe.silu_mul(x, x),
         moe.weighted_sum_rms_norm(x, x[..., 0], x[:, 0], x[0, 0], 1e-6),
+        add_rms_norm(x, x, x[0, 0], 1e-6),
+        moe.route(x, 2, groups=2, top_groups=1),
     ):
         assert len(dispatches(emulated, outputs)) == 1
+
+
+def test_experts_are_two_launches_that_end_no_command_buffer_however_large_they_are(emulated):
+    x, weight = normal(1, 64), mx.zeros((12_000, 64, 64), mx.float32)
+    mx.eval(x, weight, indices := mx.array([[0, 11_999]]))
+    emulated.start_afresh()
+    both = dispatches(emulated, moe.experts(x, indices, None, weight, weight, weight))
+    assert [one["commits"] for one in both] == [0, 0]
 
 
 def test_readers_named_by_depends_are_bound_so_that_metal_waits_for_them(emulated):

@@ -46,6 +46,30 @@ def test_a_model_is_held_to_stock_only_if_stock_differs_from_a_pass_without_a_ca
         assert distance(architectures.decode(model)[0], expected) > 100 * TOLERANCE
 
 
+def has_experts(name):
+    return any("Switch" in type(one).__name__ for one in architectures.build(name).modules())
+
+
+@pytest.mark.parametrize("name", [name for name in TRIED if name not in architectures.AT_ODDS])
+def test_experts_that_are_fused_are_so_with_quantized_weights_too(name):
+    if not (count := outcome(name)[0].report.rules["experts"]):
+        assert not has_experts(name) or "experts" in outcome(name)[0].report.left_to_stock
+        return
+    with mx.stream(mx.cpu):
+        model = architectures.build(name)
+        nn.quantize(model, 32, 4, class_predicate=lambda _, one: can_quantize(one))
+        mx.eval(expected := architectures.decode_without_a_cache(model))
+        accelerate(model)
+        got, graph = architectures.decode(model)
+        assert (graph["Experts"], graph["GatherQMM"]) == (count, 0)
+        tolerance = architectures.TOLERANCES.get(name, TOLERANCE)
+        assert distance(got, expected) < tolerance * mx.abs(expected).max().item()
+
+
+def can_quantize(module):
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+
+
 # Dense, windowed, MLA with experts, hybrid with experts, and with sinks.
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
 @pytest.mark.parametrize("paged", [False, True], ids=["plain", "paged"])
@@ -59,9 +83,6 @@ def test_4_bit_model_in_bfloat16_is_as_near_to_float32_as_stock_is(device, name,
         nn.quantize(model, 32, 4, class_predicate=lambda _, one: can_quantize(one))
         model.set_dtype(dtype)
         return model
-
-    def can_quantize(module):
-        return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
     def error(model):
         """The median row's, since rounding can send a token to other experts."""

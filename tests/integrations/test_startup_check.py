@@ -114,7 +114,7 @@ GEMMA_4 |= {"layer_types": 2 * WINDOWED["layer_types"]}
         pytest.param("gemma4", GEMMA_4, PAGED, marks=pytest.mark.long),
         *(
             pytest.param(name, {}, PAGED, marks=[pytest.mark.long, *if_reliable(name).marks])
-            for name in ("gpt_oss", "deepseek_v3", "llama4", "phi", "gpt2")
+            for name in ("gpt_oss", "deepseek_v3", "llama4", "phi", "gpt2", "qwen3_5_moe")
         ),
     ],
     ids=lambda x: x if isinstance(x, str) else "paged" * ("paged" in x),

@@ -10,11 +10,11 @@ import pytest
 from mlx_lm.models import cache as caches
 
 import probe
-from architectures import serve
+from architectures import build, serve
 from helpers import primitives
 from mlx_fused import accelerate
 from mlx_fused._integrations.mlx_lm.startup import attention, tune
-from mlx_fused._integrations.mlx_lm.startup.use import Race, Storage
+from mlx_fused._integrations.mlx_lm.startup.use import Race
 from small_models import LAYERS, assert_close, small, tokens
 
 SLOWER = "stock MLX is faster on this device"
@@ -40,7 +40,7 @@ def slow(monkeypatch):
     pairs, run = set(), tune._run
 
     def timed(use, race):
-        is_slow = (use.kernel, str(use.storage)) in pairs
+        is_slow = (use.kernel, use.cache) in pairs
         choice = "stock" if is_slow else "ours"
         return replace(run(use, race), ours=30.0 if is_slow else 10.0, stock=10.0, choice=choice)
 
@@ -58,7 +58,7 @@ def test_slow_kernel_is_left_out_on_that_cache_alone(slow, kernel, kind):
     slow.add((kernel, kind))
     model = small()
     report = accelerate(model, paged=True)
-    choices = {(one.kernel, one.cache): one.choice for one in report.tuning}
+    choices = {(one.kernel, one.cache): one.choice for one in report.tuning if one.cache}
     every = list(itertools.product(KERNELS, ["paged", *CACHES]))
     assert choices == {pair: "stock" if pair in slow else "ours" for pair in every}
     for pair in every:
@@ -76,6 +76,37 @@ def test_layer_that_loses_twice_on_its_usual_cache_keeps_our_kernels_for_the_oth
     assert (report.fused, report.attention) == ([], [])
     assert launches(model, "dense") == dict.fromkeys(KERNELS, 0)
     assert launches(model, "8-bit") == dict.fromkeys(KERNELS, LAYERS)
+
+
+LAYER_KERNELS = {
+    "experts": "Experts",
+    "route": "Route",
+    "gated_delta": "GatedDelta",
+    "add_rms_norm": "AddRmsNorm",
+}
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+def test_slow_kernel_of_a_layer_is_left_out_and_the_others_stay(slow, kernel):
+    slow.add((kernel, ""))
+    report = accelerate(model := build("qwen3_5_moe"), paged=True)
+    assert {one.kernel for one in report.tuning if one.choice == "stock"} == {kernel}
+    assert report.left_to_stock == {kernel: SLOWER}
+    graph = primitives(model(tokens(1, 1), cache=model.make_cache()))
+    gone = {kernel, "route"} if kernel == "experts" else {kernel}
+    assert {name for name, node in LAYER_KERNELS.items() if node not in graph} == gone
+    assert_close(serve(model), serve(build("qwen3_5_moe")))
+
+
+def test_experts_that_are_slow_only_for_many_tokens_are_kept_for_few(slow, monkeypatch):
+    def timed(use, race):
+        choice = "stock" if getattr(use, "has_many_tokens", False) else "ours"
+        return tune.Timing(use.kernel, use.cache, race.shape, 1.0, 1.0, choice)
+
+    monkeypatch.setattr(tune, "_run", timed)
+    accelerate(model := build("qwen3_moe"))
+    counts = [primitives(model(tokens(rows, 1))).count("Experts") for rows in (4, 5)]
+    assert counts == [2, 0]
 
 
 def test_without_tuning_nothing_is_timed_or_left_out(slow):
@@ -111,7 +142,7 @@ def test_choice_withstands_noise_and_takes_little_time(monkeypatch, ours, stock,
 
     steps = (partial(step, itertools.cycle(own)) for own in (ours, stock))
     monkeypatch.setattr(tune, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    use = SimpleNamespace(kernel="any", storage=Storage())
+    use = SimpleNamespace(kernel="any", cache="")
     assert tune._run(use, Race("", 1, *steps)).choice == choice
     assert now[0] < 0.1 + 3 * max(ours) / 1e6
 

@@ -76,6 +76,16 @@ def test_inputs_are_read_at_far_offsets(huge):
     mx.eval(rope_pool_fused(x, x, x, slots, slots, *pools, rotary=Rotary(0)))
     far, near = huge[4 :: 2**21 + 1, :512], x[:, 0]
     rotary, weights = Rotary(512, base=1e4), mx.array([1.0, 2.0, 3.0])
+    token, choices = x[0, 0, :32], mx.array([2, 0, 1])
+
+    def experts(y, is_quantized):
+        """The three rows are three experts. Their scales and biases lie among their words."""
+        up, down = y.reshape(3, 16, 32), y.reshape(3, 32, 16)
+        if is_quantized:
+            words = y.view(mx.uint32)[:, :64].reshape(3, 16, 4)
+            up = words, y[:, 128:144, None], y[:, 144:160, None]
+        return moe.experts(token / 64, choices, weights, None, up, down)
+
     for op in (
         lambda y: rotary(y[:, None], slots),
         lambda y: rotary(y[None], slots[:1]),
@@ -83,6 +93,9 @@ def test_inputs_are_read_at_far_offsets(huge):
         lambda y: moe.silu_mul(y, y),
         lambda y: moe.weighted_sum(y, weights),
         lambda y: moe.weighted_sum(y[:, None], weights[:, None], y),
+        lambda y: moe.route(y, 2)[1],
+        lambda y: experts(y, False),
+        lambda y: experts(y, True),
     ):
         assert same_bits(op(far), op(near))
 

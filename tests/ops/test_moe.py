@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 
 from helpers import distance, normal, primitives, same_bits
-from mlx_fused import moe
+from mlx_fused import add_rms_norm, moe
 from toolchain import ROOT
 
 
@@ -26,6 +26,11 @@ OPS = {
     "weighted_sum": (moe.weighted_sum, stock_sum, SHAPES[:2]),
     "with a residual": (moe.weighted_sum, stock_sum, SHAPES[:3]),
     "with the norm": (lambda *x: moe.weighted_sum_rms_norm(*x, 1e-3), stock_norm, SHAPES),
+    "add_rms_norm": (
+        lambda *x: add_rms_norm(*x, 1e-3),
+        lambda x, residual, gain: (x + residual, mx.fast.rms_norm(x + residual, gain, 1e-3)),
+        [(3, 24), (3, 24), (24,)],
+    ),
 }
 
 
@@ -43,7 +48,7 @@ def listed(outputs):
 
 def test_op_is_one_primitive(op):
     ours, _, inputs = op
-    assert primitives(*listed(ours(*inputs))) in (["SiluMul"], ["WeightedSum"])
+    assert primitives(*listed(ours(*inputs))) in (["SiluMul"], ["WeightedSum"], ["AddRmsNorm"])
 
 
 def test_gradients_are_those_of_stock_mlx(backend, op):
@@ -101,5 +106,7 @@ def test_qwen3_moe_example_gives_the_stock_logits(device):
     example = runpy.run_path(str(ROOT / "examples/qwen3_moe.py"))
     model, tokens = example["small_model"](), mx.arange(24).reshape(2, 12)
     expected, logits = model(tokens), example["forward"](model, tokens)
-    assert [primitives(logits).count(name) for name in ("SiluMul", "WeightedSum")] == [3, 3]
-    assert distance(logits, expected) < 1e-4
+    assert [primitives(logits).count(name) for name in ("Route", "Experts", "AddRmsNorm")] == [
+        3
+    ] * 3
+    assert distance(logits, expected) < 1e-3

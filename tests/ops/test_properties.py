@@ -10,9 +10,12 @@ from mlx_fused import paged_attention, rope_pool_fused
 from mlx_fused._backends import Variant
 from mlx_fused._tools.families.attention.calls import AttentionCall
 from mlx_fused._tools.families.blocks.cases import CopyCall
+from mlx_fused._tools.families.delta.calls import StepCall
+from mlx_fused._tools.families.experts.calls import ExpertsCall
 from mlx_fused._tools.families.moe.calls import SiluCall, SumCall
 from mlx_fused._tools.families.rope.calls import AppendCall, PoolCall, RopeCall
 from mlx_fused._tools.families.rope.oracle import RotarySpec
+from mlx_fused._tools.families.router.cases import RouteCall
 from mlx_fused._tools.verify.arrays import DTYPES, LAYOUTS
 from mlx_fused._tools.verify.pools import FORMATS, Pools
 
@@ -198,3 +201,67 @@ def test_blocks_are_copied_in_pools_of_any_shape(backend, data, blocks, pairs, v
     shape = st.tuples(st.integers(0, 8), st.lists(st.integers(1, 9), min_size=1, max_size=3))
     shapes = [(count, *rest) for count, rest in data.draw(st.lists(shape, max_size=4))]
     CopyCall(shapes, blocks[:pairs], blocks[6 : 6 + pairs], view)(dtype)  # Raises Mismatch.
+
+
+def subsets(*names):
+    return st.sets(st.sampled_from(names)).map(lambda chosen: tuple(sorted(chosen)))
+
+
+@st.composite
+def route_calls(draw):
+    groups, size = draw(st.integers(1, 5)), draw(st.integers(2, 70))
+    options = {"groups": groups, "top_groups": (kept := draw(st.integers(1, groups)))}
+    options["score"] = draw(st.sampled_from(["softmax", "sigmoid", "sqrt_softplus"]))
+    options |= {"normalize": draw(st.booleans()), "group_top": draw(st.integers(1, 2))}
+    vectors = draw(subsets("logit_bias", "bias", "expert_scale"))
+    top_k = draw(st.integers(1, kept * size))
+    return RouteCall(groups * size, top_k, options, vectors, view=draw(views))
+
+
+@given(route_calls(), dtypes)
+def test_route_matches_the_oracle(backend, call, dtype):
+    call(dtype)
+
+
+formats = st.sampled_from(
+    ["plain", "mxfp4", "mxfp8", "nvfp4", *((n, 32) for n in (2, 3, 4, 5, 6, 8))]
+)
+pieces = st.integers(1, 3).map(lambda count: 32 * count)
+experts_calls = st.builds(
+    ExpertsCall,
+    formats=st.tuples(formats, formats, formats),
+    width=pieces,
+    hidden=pieces,
+    top_k=st.integers(1, 5),
+    shared=st.one_of(st.just(0), pieces),
+    has_bias=st.booleans(),
+    extras=subsets("weights", "residual"),
+    activation=st.sampled_from(["silu", "gelu_approx", "relu2", "swiglu_oai"]),
+    indices=st.lists(st.one_of(st.integers(-1, 4), int64s), min_size=1).map(tuple),
+    index_dtype=st.just(mx.int64),
+    view=views,
+)
+
+
+@given(experts_calls, dtypes)
+def test_experts_match_the_oracle_whatever_the_indices_hold(backend, call, dtype):
+    call(dtype)
+
+
+step_calls = st.builds(
+    StepCall,
+    tokens=st.integers(1, 9),
+    heads=st.sampled_from([(1, 1), (1, 3), (2, 2)]),
+    sizes=st.tuples(st.integers(8, 70), st.integers(8, 40)),
+    taps=st.integers(1, 8),
+    has_feature_gates=st.booleans(),
+    has_three_arrays=st.booleans(),
+    has_states=st.booleans(),
+    mask=st.lists(st.integers(0, 1), max_size=5).map(tuple),
+    view=views,
+)
+
+
+@given(step_calls, dtypes)
+def test_gated_delta_step_matches_the_oracle(backend, call, dtype):
+    call(dtype)

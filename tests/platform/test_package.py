@@ -92,6 +92,8 @@ def test_only_the_interface_is_public():
     ops = {
         "append_kv",
         "copy_blocks",
+        "add_rms_norm",
+        "gated_delta_step",
         "locate_tokens",
         "paged_attention",
         "rope",
@@ -100,7 +102,13 @@ def test_only_the_interface_is_public():
     others = {"Rotary", "moe", "register_library", "sglang"}
     others |= {"PrefixCache", "accelerate", "cache_stats", "restore", "to_paged"}
     assert public(mlx_fused) == ops | others
-    assert public(mlx_fused.moe) == {"silu_mul", "weighted_sum", "weighted_sum_rms_norm"}
+    assert public(mlx_fused.moe) == {
+        "route",
+        "experts",
+        "silu_mul",
+        "weighted_sum",
+        "weighted_sum_rms_norm",
+    }
     assert public(mlx_fused.sglang) == {"install"}
     assert public(mlx_fused.Rotary) == {"from_config", "from_module", "from_tables"}
 

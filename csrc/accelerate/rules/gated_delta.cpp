@@ -18,7 +18,9 @@ struct Recurrence {
 nb::object note_recurrence(Step& step, const PythonCall& stock) {
   nb::object outputs = stock.run();
   const auto given = stock.read({"q", "k", "v", "g", "beta", "state", "mask"});
-  if (!given || !PyTuple_Check(outputs.ptr()) || nb::len(outputs) != 2) {
+  // A custom kernel gives a list.
+  const bool is_list = PyList_Check(outputs.ptr());
+  if (!given || !(is_list || PyTuple_Check(outputs.ptr())) || nb::len(outputs) != 2) {
     return outputs;
   }
   const auto& [q, k, v, g, beta, state, mask] = *given;
@@ -30,7 +32,7 @@ nb::object note_recurrence(Step& step, const PythonCall& stock) {
     return outputs;
   }
   // The state may be one of several outputs of its node, and then could not be replaced alone.
-  const mx::array next_state = mx::copy(*x[7], x[7]->primitive().stream());
+  const mx::array next_state = mx::copy(*x[7]);
   step.add_note(Recurrence{*x[0], *x[1], *x[2], *x[3], *x[4], *x[5], *x[6], next_state});
   return nb::make_tuple(outputs[0], next_state);
 }

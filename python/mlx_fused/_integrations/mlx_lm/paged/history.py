@@ -159,7 +159,8 @@ def trim(cache: Any, n: int) -> int:
     old = of(cache) or History()
     n = n if old.length is None else min(n, old.length)
     stretches = list(old.stretches)
-    if not 0 <= n <= (held := sum(one.tokens for one in stretches)):
+    held = sum(one.tokens for one in stretches)
+    if not 0 <= n <= held:
         setattr(cache, _HISTORY, replace(old, has_refused=True))
         raise ValueError(
             f"[accelerate] trim needs a count from 0 to {held} for this gated delta layer, but got "

@@ -85,7 +85,7 @@ class Format(NamedTuple):
     def stock(self, layer: Layer, x: mx.array, indices: mx.array | None, **order: Any) -> mx.array:
         """As mlx-lm's layers do it. Without indices, MLX makes these plain products."""
         if self.mode:
-            options = self._options() | order | {"biases": layer.get("biases")}
+            options: Any = self._options() | order | {"biases": layer.get("biases")}
             y = mx.gather_qmm(x, layer["weight"], layer["scales"], rhs_indices=indices, **options)
         else:
             y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rhs_indices=indices, **order)
@@ -124,6 +124,10 @@ class Experts(Use):
         return cls(
             DTYPES[dtype], bool(many), width, top_k, (routed, shared), activation, extras, formats
         )
+
+    def as_timed(self) -> Use:
+        """A layer that is left out must not come back without its shared expert or its residual."""
+        return replace(self, hidden=(self.hidden[0], 0), extras=(), formats=self.formats[:3])
 
     def variants(self) -> list[Use]:
         return [replace(self, has_many_tokens=many) for many in (False, True)]
