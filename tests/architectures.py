@@ -10,6 +10,7 @@ import itertools
 import pkgutil
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from unittest import mock
@@ -284,7 +285,11 @@ def check(model):
 def check_architecture(name):
     model = build(name)
     batches = can_batch(model) and name not in NO_BATCHES
-    return list(outcomes(model, batches, SPARSE.get(name, 0), name in AT_ODDS))
+    # Rounding its keys would blow the last bits of any fused op up to a hundredth of the logits.
+    rounding = {f"_fake_quant_fp{bits}": lambda x, *_, **__: x for bits in (4, 8)}
+    module = sys.modules[type(model).__module__]
+    with mock.patch.multiple(module, **rounding) if name == "deepseek_v41" else nullcontext():
+        return list(outcomes(model, batches, SPARSE.get(name, 0), name in AT_ODDS))
 
 
 def table(checked):

@@ -62,7 +62,7 @@ def test_step_has_no_stock_rope_cache_update_or_head_norm(backend, name):
         for length in (2, 1):
             mx.eval(model(tokens(1, length), cache=cache))
         names = primitives(model(tokens(1, 1), cache=cache))
-        norms = sum(names.count(name) for name in ("RMSNorm", "Rsqrt", "Sqrt"))
+        norms = sum(names.count(name) for name in ("RMSNorm", "Rsqrt", "Sqrt", "AddRmsNorm"))
         return norms, {"RoPE", "Cos", "SliceUpdate"} & set(names)
 
     stock, fused = architectures.build(name), architectures.build(name)

@@ -68,11 +68,10 @@ def test_rules_and_launches_are_those_of_a_real_step(device, name, paged):
     stock = launched(model := architectures.build(name))
     report = accelerate(model, paged=paged)
     ours = launched(model)
-    assert report.rules == {
-        "rope_cache": ours.count("RopeCache"),
-        "attention": ours.count("PagedAttention"),
-    }
-    assert report.launches == (len(stock), len(ours))
+    nodes = {"rope_cache": "RopeCache", "attention": "PagedAttention", "gated_delta": "GatedDelta"}
+    nodes |= {"experts": "Experts", "route": "Route", "add_rms_norm": "AddRmsNorm"}
+    assert report.rules == {rule: ours.count(node) for rule, node in nodes.items()} | {"linear": 0}
+    assert report.launches == (len(stock), len(ours) + ours.count("Experts"))
     assert report.launches.ours < report.launches.stock
 
 

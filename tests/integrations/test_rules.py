@@ -419,5 +419,5 @@ def test_cache_keeps_its_buffer_wherever_a_stock_one_does(device, trim):
 def test_model_keeps_its_signature_and_stock_functions_are_back_after_a_step():
     functions, (stock, model) = (mx.fast.rope, mx.fast.scaled_dot_product_attention), pair()
     assert inspect.signature(model.__call__) == inspect.signature(stock.__call__)
-    assert same_bits(model(tokens(1, 3)), stock(tokens(1, 3)))
+    assert same_bits(model(tokens(1, 17)), stock(tokens(1, 17)))
     assert (mx.fast.rope, mx.fast.scaled_dot_product_attention) == functions

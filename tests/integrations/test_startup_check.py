@@ -221,6 +221,6 @@ def test_model_runs_stock_if_the_shaders_do_not_load(emulated, tmp_path):
         report, warned = accelerate_with_warnings(model, paged=True)
         logits, launches = decode(model)
         assert same_bits(logits, decode(small())[0])
-    assert (warned, report.fused, report.attention, report.paged) == (4, [], [], [])
+    assert (warned, report.fused, report.attention, report.paged) == (5, [], [], [])
     assert "the rope kernel fails on this device" in str(report)
     assert not OURS & launches.keys()
