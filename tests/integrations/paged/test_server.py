@@ -181,6 +181,8 @@ def test_statistics_and_the_log_give_the_sizes(server):
         ("dense", 2.0, ()),
         ("dense", 0.1, ("--no-paged",)),
         ("windowed", 0.1, ()),
+        ("hybrid", 0.0, ()),
+        ("hybrid", 0.3, ()),
         ("shared keys", 0.1, ()),
     ],
 )

@@ -3,16 +3,17 @@
 import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.generate import stream_generate
-from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache
+from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 
-from ..lists import splittable
+from ..cache import PagedKVCache
+from ..lists import leaves_of, splittable
 from ..prefixes import PrefixCache
 from .checks import Loaded
 from .requests import Demand, RequestError, Ticket
@@ -22,6 +23,16 @@ from .scheduler import Scheduler
 _TAIL = 11
 
 _TOKENS = "prompt_tokens", "reused_tokens", "recomputed_tokens"
+
+
+def _level(caches: list[Any], drafts: list[Any]) -> None:
+    """A draft may lack the last token, and recurrent states are kept only if all end at one."""
+    own, least = (
+        max((int(one.offset) for one in leaves_of(side) if type(one) is PagedKVCache), default=0)
+        for side in (caches, drafts)
+    )
+    if least and own == least + 1:
+        trim_prompt_cache(caches, 1)
 
 
 def _seeing_the_whole_prompt(
@@ -83,7 +94,10 @@ class ResponseGenerator(server.ResponseGenerator):  # type: ignore[misc]
             prompt = self._run_prompt(model, prompt, prompt_cache, options)
         caches = splittable(prompt_cache, own, model) if is_drafted else prompt_cache
         steps = stream_generate(model=model, prompt=prompt, prompt_cache=caches, **options)
-        with closing(steps):  # Closing it takes rejected drafts back.
+        with ExitStack() as at_end:
+            if is_drafted and self._demand.keeps_states:
+                at_end.callback(_level, caches[:own], caches[own:])
+            at_end.callback(steps.close)  # That takes rejected drafts back.
             for step in steps:
                 if is_drafted and not can_trim_prompt_cache(caches[:own]):
                     raise RequestError(
