@@ -1,4 +1,4 @@
-"""Whole models in mlx-lm: stock, accelerated and paged.
+"""Whole models in mlx-lm: stock, accelerated, paged and compiled.
 
 The weights are random. The ways take turns on one model, and the median counts.
 """
@@ -20,7 +20,7 @@ from mlx_fused import accelerate
 from mlx_fused._tools.bench.models import Ways, ways
 from models import DENSE, KV_HEADS, QUANTIZED, build
 
-PROMPT, WARM_UP, STEPS = 128, 6, 24
+PROMPT, REPLY, WARM_UP, STEPS = 128, 256, 6, 24
 
 BATCHES = {
     "1 x 128": [128],
@@ -32,7 +32,7 @@ BATCHES = {
 }
 
 # Tokens in the cache of each sequence, and new ones.
-VERIFIED = {"verify 4": (2000, 4), "verify 16": (2000, 16)}
+VERIFIED = {"verify 4": (1500, 4), "verify 16": (1500, 16)}
 
 
 def keys(model: Any, sequences: int, tokens: int) -> mx.array:
@@ -129,11 +129,33 @@ def batched(model: Any, size: int) -> float:
         generator.close()
 
 
+def whole_reply(model: Any) -> float:
+    """With no warming up, so that any traces count. The prompt does not."""
+    steps = generate_step(mx.arange(PROMPT), model, max_tokens=REPLY + 1)
+    next(steps)
+    start = time.perf_counter()
+    count = len(list(steps))
+    return (time.perf_counter() - start) * 1e3 / count
+
+
+def changing_batch(model: Any) -> float:
+    """Every ten steps a request joins or leaves, so that the batch goes from 1 to 8 and back."""
+    requests = [prompted(model, PROMPT - index) for index in range(8)]
+    sizes = [*range(1, 9), *range(7, 0, -1)]
+    start = time.perf_counter()
+    for size in sizes:
+        steps = decoding(model, merged(copy.deepcopy(requests[:size])), size)
+        for _ in range(10):
+            next(steps)
+    return (time.perf_counter() - start) * 1e2 / len(sizes)
+
+
 TIMINGS: dict[str, dict[str, Callable[[Any], float]]] = {
     "steps": {name: partial(step, lengths=lengths) for name, lengths in BATCHES.items()}
     | {name: partial(verifying_step, length=n, new=new) for name, (n, new) in VERIFIED.items()},
     "first-token": {f"{n} tokens": partial(first_token, length=n) for n in (128, 8000)},
-    "loops": {"generate": single} | {f"batch of {n}": partial(batched, size=n) for n in (8, 32)},
+    "loops": {"generate": single, "256 tokens": whole_reply, "changing batch": changing_batch}
+    | {f"batch of {n}": partial(batched, size=n) for n in (8, 32)},
 }
 
 
@@ -214,7 +236,7 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--cases", nargs="+", help="only those of these names, such as '1 x 128'")
-    parser.add_argument("--ways", nargs="+", default=["accelerated", "paged"], help="beside stock")
+    parser.add_argument("--ways", nargs="+", default=[*ways()], help="beside stock")
     parser.add_argument("--layers", type=int, help="build only the first so many")
     parser.add_argument("--kv-bits", nargs="+", type=int, choices=(4, 8), default=[])
     parser.add_argument("--rounds", type=int, default=5)

@@ -93,6 +93,7 @@ NB_MODULE(_ext, module) {
     define_backends(module);
     define_steps(module);
     define_paged_cache(module);
+    define_replay(module);
     module.def("is_tracing", is_tracing);
   }
 }

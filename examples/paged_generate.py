@@ -72,15 +72,31 @@ class Engine:
             return mx.quantize(zeros, group_size=32, bits=kv_bits) if kv_bits else zeros
 
         self.pools = [pool() for _ in range(2 * len(model.layers))]  # K and V of each layer.
+        # It traces once for each set of shapes, so it is for decoding, where those are few.
+        self.compiled_step = mx.compile(self.step, inputs=model.state)
 
     def forward(self, batch: list[Request], chunks: list[list[int]]) -> mx.array:
         """The logits after each request's chunk."""
+        tokens = mx.array([token for chunk in chunks for token in chunk])
         starts = mx.array([0, *accumulate(map(len, chunks))])
-        width = max(len(request.blocks) for request in batch)
+        width = 1 << max(len(request.blocks) for request in batch).bit_length()  # Few sizes.
         table = mx.array([r.blocks + [-1] * (width - len(r.blocks)) for r in batch])
         cached = mx.array([request.cached for request in batch])
-        lengths = cached + starts[1:] - starts[:-1]
-        x = self.model.model.embed_tokens(mx.array([token for c in chunks for token in c]))
+        step = self.compiled_step if len(tokens) == len(batch) else self.step
+        logits, self.pools = step(tokens, starts, cached, table, self.pools)
+        return logits
+
+    def step(
+        self,
+        tokens: mx.array,
+        starts: mx.array,
+        cached: mx.array,
+        table: mx.array,
+        pools: list[Any],
+    ) -> tuple[mx.array, list[Any]]:
+        """All that changes from step to step is an argument, so that this can be compiled."""
+        pools, lengths = list(pools), cached + starts[1:] - starts[:-1]
+        x = self.model.model.embed_tokens(tokens)
         positions, slots = locate_tokens(
             cached, starts, len(x), block_size=BLOCK_SIZE, block_table=table
         )
@@ -93,12 +109,12 @@ class Engine:
             )
             own = slice(2 * index, 2 * index + 2)
             # These two calls are all that happens between the projections.
-            q, _, *self.pools[own] = rope_pool_fused(
-                q, k, v, positions, slots, *self.pools[own], rotary=self.rotary
+            q, _, *pools[own] = rope_pool_fused(
+                q, k, v, positions, slots, *pools[own], rotary=self.rotary
             )
             heads = paged_attention(
                 q,
-                *self.pools[own],
+                *pools[own],
                 lengths,
                 starts,
                 block_table=table,
@@ -110,8 +126,8 @@ class Engine:
 
         last = self.model.model.norm(x[starts[1:] - 1])
         if self.model.args.tie_word_embeddings:
-            return self.model.model.embed_tokens.as_linear(last)
-        return self.model.lm_head(last)
+            return self.model.model.embed_tokens.as_linear(last), pools
+        return self.model.lm_head(last), pools
 
     def admit(self, request: Request, batch: list[Request]) -> bool:
         """Gives a request its blocks, if enough are free."""

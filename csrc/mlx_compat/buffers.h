@@ -40,11 +40,16 @@ inline void become_outputs(const Arrays& arrays, Arrays outputs) {
   as_siblings(std::move(outputs));
 }
 
-// The handles of `x`, in Python, in C++ and among the inputs and siblings of nodes.
-inline long holders_of(const mx::array& x) {
+inline const std::shared_ptr<void>& handle_of(const mx::array& x) {
   static_assert(sizeof(mx::array) == sizeof(std::shared_ptr<void>), "an array is only a handle");
-  return reinterpret_cast<const std::shared_ptr<void>&>(x).use_count();
+  return reinterpret_cast<const std::shared_ptr<void>&>(x);
 }
+
+// The handles of `x`, in Python, in C++ and among the inputs and siblings of nodes.
+inline long holders_of(const mx::array& x) { return handle_of(x).use_count(); }
+
+// While it lasts, no other array gets the id of `x`. It keeps neither the array nor its buffer.
+inline std::weak_ptr<void> weak_handle(const mx::array& x) { return handle_of(x); }
 
 // If the caller's is the last handle of a pending node, lets go of the node's inputs. To free a
 // node MLX builds a hash map of its inputs, which costs more than making the node did.

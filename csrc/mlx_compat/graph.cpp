@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "mlx/fast_primitives.h"
+
 namespace mlx_fused {
 namespace {
 
@@ -97,6 +99,20 @@ std::optional<std::pair<mx::array, float>> match_gain(const mx::array& x, int co
 bool is_pending_transpose(const mx::array& x, const std::vector<int>& axes) {
   return is_pending(x) && is_named(x, "Transpose") &&
       static_cast<const mx::Transpose&>(x.primitive()).state() == axes;
+}
+
+bool does_the_same(mx::Primitive& a, mx::Primitive& b) {
+  const std::string_view name = a.name();
+  if (name != b.name() || a.stream() != b.stream()) {
+    return false;
+  }
+  // These two cannot compare themselves. A custom kernel's source holds its template's arguments.
+  if (name == "CustomKernel") {
+    using Kernel = mx::fast::CustomKernel;
+    return std::get<1>(static_cast<const Kernel&>(a).state()) ==
+        std::get<1>(static_cast<const Kernel&>(b).state());
+  }
+  return &a == &b || name == "Depends" || a.is_equivalent(b);
 }
 
 bool same_graph(const mx::array& a, const mx::array& b) {

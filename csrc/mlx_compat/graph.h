@@ -15,6 +15,14 @@ inline bool is_pending(const mx::array& x) {
   return x.has_primitive() && x.status() == mx::array::unscheduled;
 }
 
+// An array with no value. MLX refuses to evaluate anything that depends on one.
+inline mx::array placeholder(mx::Shape shape, mx::Dtype dtype) {
+  return {std::move(shape), dtype, nullptr, {}};
+}
+inline bool is_placeholder(const mx::array& x) {
+  return !x.has_primitive() && x.status() == mx::array::unscheduled;
+}
+
 inline bool is_constant(const mx::array& x) { return x.ndim() == 0 && x.is_available(); }
 
 // The value of a constant, or NaN if it is no float.
@@ -70,6 +78,9 @@ inline bool is_affine_quantize(const mx::array& x) {
   return is_pending(x) && x.siblings().size() == 2 && x.inputs().size() == 1 &&
       is_named(x, "Quantize");
 }
+
+// Whether two primitives give the same for the same inputs and shapes, as far as can be told.
+bool does_the_same(mx::Primitive& a, mx::Primitive& b);
 
 // Whether two arrays are computed in the same way from the same arrays and constants.
 bool same_graph(const mx::array& a, const mx::array& b);

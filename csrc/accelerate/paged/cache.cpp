@@ -91,6 +91,16 @@ mx::array gather(const Indices& indices, Any pool, int size) {
       PoolArguments("accelerate").pool("pool", pool), size, indices.keys, mx::to_stream({}));
 }
 
+// The table comes first.
+Arrays arrays_of(const Indices& indices) {
+  const PagedKeys::Sequences& own = indices.keys->sequences;
+  Arrays arrays = {own.table, indices.slots, own.lengths, indices.keys->shifts};
+  if (own.cu_seqlens) {
+    arrays.push_back(*own.cu_seqlens);
+  }
+  return arrays;
+}
+
 // If `x` is mx.depends of a gather, what it depends on. A pool stands in for each gather there.
 std::optional<Arrays> dependencies_of_gather(const mx::array& x) {
   if (!is_pending(x) || !is_depends(x) || !blocks::Gathered::match(*buffer_source(x))) {
@@ -139,7 +149,10 @@ bool is_same_array(const mx::array& a, const mx::array& b) { return a.id() == b.
 }  // namespace
 
 void define_paged_cache(nb::module_& module) {
-  nb::class_<Indices>(module, "Indices").def("append", append).def("gather", gather);
+  nb::class_<Indices>(module, "Indices")
+      .def("append", append)
+      .def("gather", gather)
+      .def("arrays", arrays_of);
   module.def(
       "make_indices", make_indices, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
       nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());

@@ -62,13 +62,12 @@ def _bench_model(options: argparse.Namespace, facts: dict[str, Any]) -> None:
     ways = models.ways(*filter(None, [options.kv_bits]))
     try:
         model = load(options.model)[0]
-        summary = [*ways.values()][-1](model)
+        reports = {way: prepare(model) for way, prepare in ways.items() if way != "stock"}
     except (OSError, ValueError) as error:
         sys.exit(f"mlx-fused: cannot time {options.model}: {error}")
-    print(
-        f"\n{options.model}\n{summary}\n{models.tuning(summary.tuning)}\n{models.HEADER}",
-        flush=True,
-    )
+    summary = [*reports.values()][-1]
+    print(f"\n{options.model}\n{summary}\n{models.launches(reports)}")
+    print(f"{models.tuning(summary.tuning)}\n{models.HEADER}", flush=True)
     prompt, batch, tokens, rounds = (4096, 8, 64, 3) if on_gpu() else (64, 4, 8, 1)
     prompt, batch = options.prompt or prompt, options.batch or batch
     results: list[models.Result] = []

@@ -12,6 +12,7 @@ from .paged.batches import Batching
 from .paged.budget import Budget, weight_bytes
 from .paged.model import Pager, check_memory, pagers_in, read_format
 from .paged.prefixes import PrefixCache
+from .replay import Replayer, Status
 from .report import Launches, Report
 from .snapshot import Snapshot
 from .startup import Gate
@@ -45,6 +46,11 @@ def _report(named: dict[str, Any], outcomes: list[Outcome], paged: bool, gate: G
     )
 
 
+def _status(outcomes: list[Outcome]) -> Status:
+    reasons = [one.not_compiled for one in outcomes if one.hooked] or ["no trial step runs"]
+    return Status(why=next(filter(None, reasons), None))
+
+
 def accelerate(
     model: Any,
     *,
@@ -52,6 +58,7 @@ def accelerate(
     kv_bits: int | None = None,
     kv_group_size: int = 64,
     kv_memory: int | None = None,
+    compile: bool = False,
     tune: bool = True,
 ) -> Report:
     """Speed up an mlx-lm model's attention, its experts and its gated delta layers.
@@ -78,6 +85,8 @@ def accelerate(
         kv_memory: The most bytes that the pools and kept recurrent states may take, while they grow
             too. Needs ``paged``. The default leaves room on the device for the weights and for a
             prompt's work. A step that cannot fit raises a ``MemoryError`` and writes nothing.
+        compile: Keep the graph of a decoding or verifying step, and replay it. Needs ``paged``. As
+            under ``mx.compile``, the model's Python then runs only when a step is traced.
         tune: On a GPU, time each kernel that stock MLX can stand in for, and leave out one that is
             clearly slower. ``False`` takes the built-in choices.
 
@@ -87,7 +96,7 @@ def accelerate(
         the path of each other one to the reason. ``rules`` says how often each rule applies in a
         decoding step, and ``left_to_stock`` why one of the other rules passed a layer over.
         ``launches`` counts that step's kernels without and with us, and ``tuning`` has the times
-        and the choices.
+        and the choices. ``not_compiled`` says why a step could not be replayed.
 
     Raises:
         ValueError: An option is wrong, or ``kv_bits`` or ``kv_memory`` is given and no layer can
@@ -96,8 +105,11 @@ def accelerate(
     named = _modules("accelerate", model)
     format = read_format(paged, kv_bits, kv_group_size)
     check_memory(paged, kv_memory)
-    if not isinstance(tune, bool):
-        raise TypeError(f"[accelerate] tune must be a bool, but got {type(tune).__name__}.")
+    for name, flag in (("compile", compile), ("tune", tune)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"[accelerate] {name} must be a bool, but got {type(flag).__name__}.")
+    if compile and not paged:
+        raise ValueError("[accelerate] compile needs paged=True, but got paged=False.")
     if not find_spec("mlx_lm"):
         raise ImportError("[accelerate] This needs mlx-lm; run: pip install mlx-lm")
     pagers, gate = pagers_in(named), Gate()
@@ -106,10 +118,12 @@ def accelerate(
         for module in named.values():
             on_failure.note(module)
         restore(model)
-        outcomes = try_models(named, gate, make_pager)
+        outcomes = try_models(named, gate, make_pager, compile)
         if gate.check_and_time(tune):
-            outcomes = try_models(named, gate, make_pager)
-        report = _report(named, outcomes, paged, gate)
+            outcomes = try_models(named, gate, make_pager, compile)
+        report = replace(
+            _report(named, outcomes, paged, gate), replay=_status(outcomes) if compile else None
+        )
         if (format or kv_memory) and not report.paged:
             name = "kv_bits" if format else "kv_memory"
             why = next(iter(report.not_paged.values()), "it has no attention module")
@@ -118,8 +132,10 @@ def accelerate(
             batching = Batching.ONE_AT_A_TIME if outcome.no_batches else Batching.UNPADDED
             # A search of the whole graph costs a step time, so it needs a match in the trial.
             searched = sum(1 << i for i, name in enumerate(ext.rules()) if outcome.rules.get(name))
+            # A trace shows the model its positions as a batch does, in an array.
+            replayer = Replayer(report.replay) if report.replay and not outcome.no_batches else None
             owner = hooks.Owner(
-                cache(gate.judge), None, batching if paged else Batching.STOCK, searched
+                cache(gate.judge), None, batching if paged else Batching.STOCK, searched, replayer
             )
             for path in outcome.hooked:
                 hooks.hook(named[path], owner, paged and path in outcome.recurrent)

@@ -35,7 +35,7 @@ class _Loader:
         loaded, flags = load(*args, **kwargs), self._choice.flags
         self._saved = loaded[0]
         is_special = any(hasattr(c, "bits") or getattr(c, "keep", 0) for c in self._saved)
-        if is_special and not (flags.paged or flags.kv_memory):
+        if is_special and not (flags.paged or flags.kv_memory or flags.compile):
             self._choice.options["paged"] = False
             self._choice.why_not_paged = "the file has a quantized or a bounded one"
         return loaded
@@ -58,7 +58,11 @@ class _Loader:
         # The server keeps a model's prompt caches while it is unloaded. They need the same pools.
         for name, pager in self._pagers.get(path, {}).items():
             vars(named[name])[PAGER] = pager
-        report = accelerate(model, **options)
+        # A file of the model's own may keep state in Python, which a replayed step does not see.
+        is_own = not type(model).__module__.startswith("mlx_lm.")
+        wanted = self._choice.flags.compile
+        compiles = options["paged"] and (not is_own if wanted is None else wanted)
+        report = accelerate(model, **options, compile=compiles)
         self._pagers[path] = pagers_in(named)
         why = self._choice.why_not_paged or ("no layer can be paged" if options["paged"] else "")
         in_use = "mlx-lm's own cache" + (f", since {why}" if why else "")
@@ -68,6 +72,7 @@ class _Loader:
             self._budget.set_limit(options["kv_memory"], weight_bytes(model))
             bits = f" at {options['kv_bits']} bits" if options.get("kv_bits") else ""
             in_use = f"the paged cache{bits}, of at most {in_bytes(self._budget.limit)}"
+            in_use += "; compiled" if compiles and not report.not_compiled else "; not compiled"
         first, *more = str(report).split("\n")
         print(f"{first}; {in_use}", *more, sep="\n", file=sys.stderr)
         if self._saved and report.paged:

@@ -68,6 +68,8 @@ def parser_that_fills(choice: Choice) -> type:
                 self.error("--kv-memory cannot be used with a distributed server")
             if flags.kv_memory and not paged:
                 self.error("--kv-memory limits the paged cache, so it needs --paged here")
+            if flags.compile and not paged:
+                self.error("--compile replays steps with the paged cache, so it needs --paged here")
             choice.options.update(paged=paged, kv_memory=flags.kv_memory)
             return flags
 
@@ -88,6 +90,12 @@ def parser_that_fills(choice: Choice) -> type:
                 metavar="SIZE",
                 help="The most memory that the paged cache may take, such as 8GB. The default is "
                 "what the device has left after the weights and a prompt's work.",
+            )
+            group.add_argument(
+                "--compile",
+                action=argparse.BooleanOptionalAction,
+                help="Replay the decoding step. That is the default with the paged cache, unless "
+                "the model brings its own Python file.",
             )
             pools = "With --paged, 4 or 8 quantize the pools, and batching stays on."
             if "kv_bits" not in actions:

@@ -49,6 +49,7 @@ class Owner:
     observer: object = None
     batching: Batching = Batching.STOCK
     searched: int = -1  # Bit i says whether a step's whole graph is searched for rule i.
+    replayer: Callable[..., Any] | None = None
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caches = caches_in([*args[1:], *kwargs.values()])
@@ -57,7 +58,7 @@ class Owner:
         )
         try:
             _set_stand_ins(True)
-            return step.run(call, args, kwargs, caches, self.batching)
+            return step.run(call, args, kwargs, caches, self.batching, self.replayer)
         finally:
             _set_stand_ins(False)
 

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .replay import Status
 from .startup import Timing
 
 _NOUNS = {"gated_delta": "gated delta layers", "experts": "layers of experts", "route": "routers"}
@@ -36,6 +37,7 @@ class Report:
         no_batches: Why a paged batch runs one sequence at a time, if it does.
         tuning: Each kernel that was timed against stock MLX, with both times and the choice. The
             summary has only those that were left out.
+        replay: With ``compile=True``, the counts of traces and of replayed steps. It stays current.
     """
 
     fused: list[str]
@@ -49,6 +51,12 @@ class Report:
     no_batches: str | None = None
     tuning: list[Timing] = field(default_factory=list, compare=False)
     left_to_stock: dict[str, str] = field(default_factory=dict)
+    replay: Status | None = field(default=None, compare=False)
+
+    @property
+    def not_compiled(self) -> str | None:
+        """Why a step could not be traced, the last time that one could not."""
+        return self.replay.why if self.replay else None
 
     def __str__(self) -> str:
         total = len(self.fused) + len(self.skipped)
@@ -63,5 +71,6 @@ class Report:
             if count or why:
                 rest = f"; stock where {why}" if why else ""
                 lines.append(f"  {count or 0} {noun} fused{rest}")
+        lines += [f"  not compiled: {why}" for why in [self.not_compiled] if why]
         lines += [f"  {timing}" for timing in self.tuning if timing.choice == "stock"]
         return "\n".join(lines)

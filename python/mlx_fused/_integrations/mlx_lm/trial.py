@@ -14,6 +14,7 @@ from .observer import Observer, Verdict, children_of, looks_like_attention, not_
 from .paged.batches import raised, why_no_batches
 from .paged.model import Pager
 from .paged.store import Footprint
+from .replay import Replayer, Status
 from .snapshot import Snapshot
 from .startup import Gate
 
@@ -30,6 +31,7 @@ class Outcome:
     recurrent: Collection[str] = ()  # The gated delta layers among those.
     paged_by: str | None = None  # The path of the module whose make_cache has to page.
     footprint: Footprint = field(default_factory=Footprint)
+    not_compiled: str | None = None
     no_batches: str | None = None  # Why its sequences have to run one at a time.
     rules: Mapping[str, int] = field(default_factory=dict)
     left_to_stock: Mapping[str, str] = field(default_factory=dict)
@@ -54,6 +56,8 @@ class _Trial:
     path: str
     maker: str
     layers: list[str]  # Those that are known by their names.
+    compiles: bool
+    not_compiled: str | None = "no layer is paged"
 
     def _make_cache(self) -> Any:
         """As the first package on the way to a layer does. mlx-vlm has cache classes of its own."""
@@ -95,6 +99,11 @@ class _Trial:
             if not pager:
                 return None
             pager.measure(cache, _STEPS)
+            if self.compiles and gate and pager.has_paged:
+                replayer = Replayer(status := Status(), is_eager=True)
+                hook_all(hooks.Owner(gate.judge, replayer=replayer))
+                model(mx.array([[0]]), cache=cache)
+                self.not_compiled = status.why
             hook_all(hooks.Owner())
             return why_no_batches(model, cache, pager.page(self._make_cache()))
 
@@ -135,6 +144,7 @@ class _Trial:
         return replace(
             outcome,
             verdicts=verdicts,
+            not_compiled=no_pools or outcome.no_batches or self.not_compiled,
             rules=ours.rules,
             left_to_stock=ours.left_to_stock,
             launches=(stock.launches, ours.launches),
@@ -142,7 +152,7 @@ class _Trial:
 
 
 def try_models(
-    named: Mapping[str, Any], gate: Gate, make_pager: Callable[[], Pager] | None
+    named: Mapping[str, Any], gate: Gate, make_pager: Callable[[], Pager] | None, compiles: bool
 ) -> list[Outcome]:
     """Tries the whole model. If it does not take tokens and a cache, tries the ones inside it."""
     models = sorted(
@@ -160,7 +170,9 @@ def try_models(
         makers = [p for p in models if _contains(p, path) and hasattr(named[p], "make_cache")]
         for maker in dict.fromkeys([*makers, path]):
             try:
-                outcomes[path] = _Trial(named, path, maker, layers).outcome(gate, make_pager)
+                outcomes[path] = _Trial(named, path, maker, layers, compiles).outcome(
+                    gate, make_pager
+                )
                 break
             except Exception as error:  # The report names it, unless a model further in runs.
                 why = raised("a trial step", error)

@@ -1,4 +1,4 @@
-"""Times a whole model through mlx-lm's own loops: stock, accelerated and paged."""
+"""Times a whole model through mlx-lm's own loops: stock, accelerated, paged and compiled."""
 
 import gc
 import statistics
@@ -21,7 +21,8 @@ Ways = Mapping[str, Callable[[Any], Any]]
 def ways(*kv_bits: int) -> Ways:
     paged = partial(accelerate, paged=True)
     quantized = {f"paged, {bits}-bit": partial(paged, kv_bits=bits) for bits in kv_bits}
-    return {"stock": restore, "accelerated": accelerate, "paged": paged, **quantized}
+    usual: Ways = {"stock": restore, "accelerated": accelerate, "paged": paged}
+    return {**usual, "compiled": partial(paged, compile=True), **quantized}
 
 
 def ragged(longest: int, count: int) -> list[int]:
@@ -113,6 +114,13 @@ HEADER = (
     "| prompts        | way          | tokens/s | speed-up | first token, ms | peak memory, GB |\n"
     "| -------------- | ------------ | -------: | -------: | --------------: | --------------: |"
 )
+
+
+def launches(reports: Mapping[str, Any]) -> str:
+    """Those of a decoding step. A compiled step has a paged one's, without their Python."""
+    counts = {"stock": reports["accelerated"].launches.stock}
+    counts |= {way: report.launches.ours for way, report in reports.items()}
+    return "Launches of a step: " + ", ".join(f"{way} {count}" for way, count in counts.items())
 
 
 def tuning(timings: Sequence[Timing]) -> str:

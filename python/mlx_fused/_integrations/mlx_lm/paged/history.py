@@ -130,6 +130,14 @@ def _layer_of(args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any) -> Laye
     )
 
 
+def add_step(cache: Any, old: History, states: tuple[Any, ...], x: mx.array, layer: Layer) -> None:
+    """The layer has just taken the cache on from `states`, at which its history was `old`."""
+    is_kept = x.shape[1] <= LONGEST_STEP
+    stretches = tuple(_extended(list(old.stretches), states, x)) if is_kept else ()
+    length = None if old.length is None else old.length + x.shape[1]
+    setattr(cache, _HISTORY, History(tuple(cache.cache), stretches, length, layer))
+
+
 def recording(call: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the ``__call__`` of a layer that takes ``[B, T, N]`` first, and a cache."""
 
@@ -141,14 +149,7 @@ def recording(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(*args, **kwargs)
         x, states = copy.copy(args[1]), tuple(cache.cache)
         out = call(*args, **kwargs)
-        is_kept = x.shape[1] <= LONGEST_STEP
-        new = History(
-            tuple(cache.cache),
-            tuple(_extended(list(old.stretches), states, x)) if is_kept else (),
-            None if old.length is None else old.length + x.shape[1],
-            old.layer or _layer_of(args, kwargs, cache),
-        )
-        setattr(cache, _HISTORY, new)
+        add_step(cache, old, states, x, old.layer or _layer_of(args, kwargs, cache))
         return out
 
     return recorded

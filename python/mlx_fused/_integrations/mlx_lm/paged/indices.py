@@ -7,7 +7,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ...._extension import ext
+from ...._ops import copy_blocks
 from .blocks import BLOCK_SIZE
+from .pools import Pair
 from .sequences import Advance, Batch, Ledger, slots_of
 
 # Up to this many new tokens, attention reads the pools whatever the order of the blocks.
@@ -47,6 +49,13 @@ class Indices(NamedTuple):
     for_reads: mx.array
     copies: tuple[mx.array, mx.array] | None
     epoch: int
+
+    def unshared(self, pools: Pair) -> Pair:
+        """A layer's pools, once the step has its own copies of the shared blocks that it writes."""
+        if not self.copies:
+            return pools
+        keys, values = copy_blocks(pools, *self.copies)
+        return keys, values
 
 
 def _joined(*parts: list[int], tail: bytes) -> tuple[mx.array, list[mx.array]]:

@@ -1,5 +1,6 @@
 """One call of a model with paged caches. It has their pools to itself, and is all or nothing."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -73,9 +74,17 @@ def _make_room(batches: dict[Store, Batch], inputs: mx.array) -> None:
 
 
 def run(
-    call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], caches: list[Any], batching: Batching
+    call: Call,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    caches: list[Any],
+    batching: Batching,
+    replay: Callable[..., Any] | None = None,
 ) -> Any:
-    """If the call raises, each of mlx-lm's caches that it was given is as before."""
+    """If the call raises, each of mlx-lm's caches that it was given is as before.
+
+    `replay` takes the first four arguments, and stands in for the call.
+    """
     paged = [cache for cache in caches if type(cache) is PagedKVCache]
     if not paged and batching is Batching.STOCK:
         return call(args, kwargs)
@@ -94,7 +103,7 @@ def run(
                 _make_room(batches, inputs)
             if must_part(paged, others, batching):
                 return one_at_a_time(call, args, kwargs, paged, others)
-            return call(args, kwargs)
+            return replay(call, args, kwargs, caches) if replay and paged else call(args, kwargs)
         except BaseException:
             for store in batches:
                 store.order.undo(began)

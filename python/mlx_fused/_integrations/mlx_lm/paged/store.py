@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from ...._ops import copy_blocks
 from .blocks import BLOCK_SIZE
 from .budget import Budget
 from .indices import Append, Indices, layout_of
@@ -87,11 +86,23 @@ class Store:
         rows, _, tokens, _ = keys.shape
         if layer not in self.pools.layers:
             self._admit(layer, Shape(keys.shape[1], keys.shape[3], values.shape[3]), keys.dtype)
+        append = self.begin([layer], batch, rows, tokens, is_move)
+        pools = self.pools.layers.get(layer) or self.pools.make(layer, keys, values)
+        indices = self.order.leases.indices(append, self.ledger)
+        self.pools.layers[layer], gathers = indices.native.append(
+            *indices.unshared(pools), keys, values
+        )
+        return append, gathers
+
+    def begin(
+        self, layers: list[int], batch: Batch, rows: int, tokens: int, is_move: bool = False
+    ) -> Append:
+        """Finds the slots of a step for layers that are about to write. Any pools may be resized."""
         known = batch.memo.get(self._key)
         append: Append | None = known and known()
         if (
             append is None
-            or layer in append.layers
+            or not append.layers.isdisjoint(layers)
             or append.shape != (rows, tokens)
             or append.advance.outcome.error
         ):
@@ -100,13 +111,8 @@ class Store:
             self.order.settle()
             self.budget.tidy(self)
             self.order.begin(append)
-        append.layers.add(layer)
-        pools = self.pools.layers.get(layer) or self.pools.make(layer, keys, values)
-        indices = self.order.leases.indices(append, self.ledger)
-        if indices.copies:
-            pools = tuple(copy_blocks(pools, *indices.copies))
-        self.pools.layers[layer], gathers = indices.native.append(*pools, keys, values)
-        return append, gathers
+        append.layers.update(layers)
+        return append
 
     def view(self, batch: Batch) -> Append:
         """An append that writes nothing."""
