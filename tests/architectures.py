@@ -169,6 +169,17 @@ def replies_to(number):
     return (token % VOCABULARY for token in itertools.count(number, 13))
 
 
+def replayed_difference(model, is_at_odds):
+    """Over steps that cross into a second range of lengths, and verifying steps after them."""
+    whole, cache, logits = (mx.arange(272)[None] * 7) % VOCABULARY, make_prompt_cache(model), []
+    ends = 252, *range(253, 263), 264, 266, 268, 270, 272
+    for start, end in itertools.pairwise((0, *ends)):
+        logits.append(model(whole[:, start:end], cache=cache))
+        mx.eval(logits[-1], [layer.state for layer in cache])
+    got = mx.concatenate(logits[1:], axis=1)
+    return 0 if is_at_odds else distance(finite(got), finite(model(whole)[:, 252:]))
+
+
 def serve_without_a_cache(model, requests=REQUESTS):
     rows = []
     for number, (_, length, new) in enumerate(requests):
@@ -234,7 +245,7 @@ class Outcome:
         return self.difference < TOLERANCES.get(name, TOLERANCE) and self.is_borne_out()
 
 
-def summary(plain, paged):
+def summary(plain, paged, compiled):
     """The cells of a row of the table."""
 
     def cell(yes, no, without):
@@ -263,18 +274,21 @@ def layer_cells(report):
 
 
 def outcomes(model, batches=False, sparse=0, is_at_odds=False):
-    """Of plain and then of paged accelerate. With `batches`, the paged model serves one too."""
+    """Of plain, paged and compiled accelerate. With `batches`, a paged model serves one too."""
     expected = decode(model)[0] if is_at_odds else decode_without_a_cache(model)
     if batches:
         alone = {"prefill_batch_size": 1, "completion_batch_size": 1}
         served = serve(model, **alone) if is_at_odds else serve_without_a_cache(model)
         mx.eval(served)
-    for paged in (False, True):
-        report = mlx_fused.accelerate(model, paged=paged)
+    for paged, compile in ((False, False), (True, False), (True, True)):
+        report = mlx_fused.accelerate(model, paged=paged, compile=compile)
         got, graph = decode(model)
         difference = distance(got, expected)
         if batches and paged:
             difference = max(difference, distance(serve(model), served))
+        if compile and not report.not_compiled:
+            difference = max(difference, replayed_difference(model, is_at_odds))
+            assert (report.replay.traces > 2, report.not_compiled) == (True, None)
         yield Outcome(report, graph, difference / mx.abs(expected).max().item(), sparse)
 
 
@@ -294,7 +308,7 @@ def check_architecture(name):
 
 def table(checked):
     """What follows the marker in docs/models.md."""
-    rows, layers = {}, {}
+    rows, layers, replays = {}, {}, {}
     for name, entry in CHECKPOINTS.items():
         cells = (
             summary(*checked[name]) if name in TRIED else (f"Not tried: {NOT_TRIED[name]}", "", "")
@@ -305,6 +319,10 @@ def table(checked):
         rows.setdefault(" | ".join(cells), []).append(name + marks)
         if name in TRIED and any(cells := layer_cells(checked[name][1].report)):
             layers.setdefault(" | ".join(cells), []).append(name)
+        if name in TRIED and (why := checked[name][2].report.not_compiled):
+            replays.setdefault(
+                why.partition(" raised ")[0] + " raises" * (" raised " in why), []
+            ).append(name)
 
     def lines_of(grouped):
         largest_first = sorted(grouped.items(), key=lambda row: (-len(row[1]), row[0]))
@@ -319,6 +337,10 @@ def table(checked):
         "| experts | their router | gated delta layers | count | architectures |",
         "| --- | --- | --- | --- | --- |",
         *lines_of(layers),
+        "\nWith `compile=True`, all replay their steps but these:\n",
+        "| why not | count | architectures |",
+        "| --- | --- | --- |",
+        *lines_of(replays),
         "\nA name with a slash is a further checkpoint whose attention differs. "
         "`tests/checkpoints.json` names\neach checkpoint and the source of its settings. "
         "† marks settings that are a config class's defaults, or\nmade up, "

@@ -124,7 +124,7 @@ FAULTS = {
     "router: an expert is chosen again": (ROUTER, "keys[expert] = 0;", ""),
     "router: epsilon is dropped": ("kernels/router/scores.h", "sum + a.settings.eps", "sum"),
     "experts: index past the end": (PIECES, "index) < a.experts", "index) <= a.experts"),
-    "experts: a code across two words": (PIECES, "count > 32 ?", "count > 33 ?"),
+    "experts: a code across two words": (PIECES, "count > 32 ?", "count > 36 ?"),
     "experts: padding is not zeroed": (EXPERTS, "first_row + tid < size ?", "true ?"),
     "experts: no barrier after the sums": (EXPERTS, BARRIER, ""),
     "experts: a bias for every piece": (EXPERTS, " && owner.piece == 0", ""),

@@ -64,10 +64,17 @@ class Graph {
   }
 
   // Makes the arrays of `found` the outputs of the node that has `put`, in the same order, so that
-  // whoever holds one gets the new result. Refuses if that node would then wait for itself.
+  // whoever holds one gets the new result. Refuses if that node would then wait for itself,
+  // if an array is there twice, or if one would leave a sibling behind.
   bool replace(const Arrays& found, Arrays put) {
+    const auto is_found_once = [&](const mx::array& x) {
+      return std::ranges::count(found, x.id(), &mx::array::id) == 1;
+    };
     int earliest = kUnseen;
     for (const mx::array& x : found) {
+      if (!is_found_once(x) || !std::ranges::all_of(x.siblings(), is_found_once)) {
+        return false;
+      }
       earliest = std::min(earliest, number_of(x));
     }
     while (earliest >= 0 && earliest < int(first_users_.size()) &&

@@ -31,12 +31,12 @@ struct Settings {
   uint32_t top_groups;
   uint32_t group_top;   // How many of its best experts, 1 or 2, add up to a group's rank.
   uint32_t later_wins;  // Whether a tie goes to the higher index.
+  uint32_t nan_loses;   // Or else it wins, and shows in the weights.
   uint32_t normalize;
   float eps;        // Added to the sum that normalises.
   float least_sum;  // Which is then raised to this.
   float scale;
   float dropped_score;  // What the experts of the other groups compete with.
-  uint32_t unused;
 };
 
 struct Args {

@@ -72,6 +72,9 @@ void route(const Buffers& b, const Args& a, uint32_t begin, uint32_t end) {
     if (s.groups > 1) {
       drop_groups(a, keys.data());
     }
+    for (uint32_t e = 0; e < a.experts; ++e) {
+      keys[e] = final_key(a, keys[e]);
+    }
     uint32_t* indices = b.indices + int64_t(token) * s.top_k;
     float* weights = b.weights + int64_t(token) * s.top_k;
     double sum = 0;

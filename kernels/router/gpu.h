@@ -49,9 +49,10 @@ MF_FUNC void choose(
     uint32_t key = 0;
     uint32_t order = 0;
     for (uint32_t e = lane; e < a.experts; e += kSimdWidth) {
-      const bool wins = keys[e] > key || (keys[e] == key && a.settings.later_wins);
+      const uint32_t own = final_key(a, keys[e]);
+      const bool wins = own > key || (own == key && a.settings.later_wins);
       order = wins ? precedence(a, e) : order;
-      key = larger(key, keys[e]);
+      key = larger(key, own);
     }
     const uint32_t best = max_over_simdgroup(key);
     const uint32_t expert = precedence(a, max_over_simdgroup(key == best ? order : 0));

@@ -7,11 +7,15 @@
 namespace mlx_fused {
 namespace router {
 
-// An integer above zero that orders as the floats do. NaN is the largest, so that it is chosen and
-// shows in the weights.
+// An integer above zero that orders as the floats do. NaN is the largest.
 MF_FUNC uint32_t key_of(float x) {
   const uint32_t bits = x == 0.0f ? 0 : Scalar::as_bits(x);
   return is_nan(x) ? 0xffffffffu : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+// What a key competes with, once the groups are chosen.
+MF_FUNC uint32_t final_key(const MF_CONSTANT Args& a, uint32_t key) {
+  return key == 0xffffffffu && a.settings.nan_loses ? 1 : key;
 }
 
 MF_FUNC float float_of(uint32_t key) {
@@ -45,9 +49,10 @@ MF_FUNC float score_of(const MF_CONSTANT Args& a, float logit, Softmax softmax) 
   return a.settings.score == kSigmoid ? sigmoid(logit) : Scalar::sqrt(softplus(logit));
 }
 
-// Scores rise with the logits, which never round to a tie. So those are ranked where they can be.
+// A softmax rises with the logits, which do not underflow. So those are ranked where they can be.
 MF_FUNC uint32_t expert_key(const MF_CONSTANT Args& a, float logit, float bias, Softmax softmax) {
-  const bool by_logit = a.bias.type == kNoFloats && a.settings.groups == 1;
+  const bool by_logit =
+      a.settings.score == kSoftmax && a.bias.type == kNoFloats && a.settings.groups == 1;
   return key_of(by_logit ? logit : score_of(a, logit, softmax) + bias);
 }
 

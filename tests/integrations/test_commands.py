@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from mlx_fused._integrations.mlx_lm.paged.store import Store
+from mlx_fused._integrations.mlx_lm.replay.step import Step
 from mlx_fused._tools.cli import main
 from servers import saved, text_of, words
 from toolchain import run
@@ -50,6 +51,31 @@ def test_first_line_says_which_cache_is_in_use(folder, capsys, flags, in_use):
     first = generate(folder, capsys, *flags.split()).err.splitlines()[0]
     assert f"; {in_use}" in first
     assert (PAGED in first) == in_use.startswith("the paged")
+
+
+@pytest.mark.parametrize(
+    ("has_own_file", "flags", "is_compiled"),
+    [
+        (False, "", True),
+        (False, "--no-compile", False),
+        (True, "", False),
+        (True, "--compile", True),
+    ],
+)
+def test_steps_are_replayed_by_default_unless_the_model_has_its_own_file(
+    folder, tmp_path, capsys, monkeypatch, has_own_file, flags, is_compiled
+):
+    expected, own = generate(folder, capsys, "--no-paged").out, saved(tmp_path / "own")
+    if has_own_file:
+        source = "from mlx_lm.models import qwen3\nModelArgs = qwen3.ModelArgs\n"
+        (tmp_path / "own/own.py").write_text(source + "class Model(qwen3.Model): pass\n")
+        config = json.loads((path := tmp_path / "own/config.json").read_text())
+        path.write_text(json.dumps(config | {"model_file": "own.py"}))
+    steps, replay = [], Step.replay
+    monkeypatch.setattr(Step, "replay", lambda *a: (steps.append(0), replay(*a))[1])
+    got = generate(own, capsys, "--trust-remote-code", *flags.split())
+    assert got.err.splitlines()[0].endswith("; compiled" if is_compiled else "; not compiled")
+    assert (got.out, len(steps) > 15) == (expected, is_compiled)
 
 
 def cache_prompt(folder, file, *flags):
@@ -114,6 +140,7 @@ def test_kv_bits_quantize_the_pools(folder, monkeypatch, command):
         ("chat --paged --max-kv-size 64", "--max-kv-size cannot be used with --paged"),
         ("server --kv-memory lots", "must be a size such as 8GB, but got 'lots'"),
         ("server --kv-memory 0", "must be positive"),
+        ("chat --compile --no-paged", "--compile replays steps with the paged cache"),
         ("server --kv-memory 8GB --no-paged", "--kv-memory limits the paged cache"),
         ("generate --kv-memory 8GB --max-kv-size 64", "--kv-memory limits the paged cache"),
         ("generate --paged --quantized-kv-start 5000", "--quantized-kv-start cannot be used with"),

@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import gated_delta, qwen3_5
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 from architectures import build, decode, decode_without_a_cache, if_reliable
 from helpers import normal, primitives
@@ -213,3 +213,47 @@ def test_old_state_and_the_recurrence_s_own_result_keep_their_values(device, mon
     assert accelerate(model, tune=False).rules["gated_delta"] == LAYERS
     for got, right in zip(play(model), expected, strict=True):
         assert_close(got, right)
+
+
+@skip_old_mlx_lm("writes these parts out in its layer")
+@pytest.mark.parametrize("is_tied", [True, False], ids=["Q and K", "two recurrences"])
+def test_convolution_that_is_used_twice_neither_crashes_nor_leaks(device, is_tied):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.Conv1d(32, 32, 4, groups=32, bias=False) for _ in range(3)]
+
+        def make_cache(self):
+            return [ArraysCache(5)]
+
+        def __call__(self, ids, cache):
+            x, own, heads = mx.sin(ids[..., None] * mx.arange(32.0)), cache[0], []
+            for i, conv in enumerate(self.layers):
+                both = mx.concatenate([mx.ones((1, 3, 32)) if own[i] is None else own[i], x], 1)
+                own[i] = mx.contiguous(both[:, -3:])
+                heads.append(nn.silu(conv(both))[:, :, None])
+            q, k = norms()(heads[0], heads[1 - is_tied])
+            total, gates, one = 0, x[..., 1:2], mx.ones(1)
+            for i in (3, 4)[: 2 - is_tied]:
+                y, own[i] = gated_delta.gated_delta_update(
+                    q, k, heads[2], gates, gates, one, one, own[i]
+                )
+                total += nn.silu(x[:, :, None]) * mx.fast.rms_norm(y, mx.ones(32), 1e-6)
+            return total
+
+    def play(steps):
+        cache = model.make_cache()
+        for step in range(steps):
+            out = model(tokens(1, 1, step + 1), cache)
+            mx.eval(cache[0][0])
+            mx.eval(out, cache[0].cache)
+        mx.synchronize()
+        return out
+
+    model = Layer()
+    expected = play(3)
+    assert accelerate(model, tune=False).rules["gated_delta"] == 1 - is_tied
+    assert_close(play(3), expected)
+    before = mx.get_active_memory()
+    play(50)
+    assert mx.get_active_memory() - before < 32 * 32 * 4 * 10

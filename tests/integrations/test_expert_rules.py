@@ -136,6 +136,8 @@ ROUTERS = {
     "root of softplus": once(lambda x: mx.sqrt(nn.softplus(x))),
     "groups that drop to zero": once(mx.sigmoid, biased_groups(lambda x: x.sum(-1, True), 0.0)),
     "groups that drop out": once(mx.sigmoid, biased_groups(lambda x: x.max(-1, True), -mx.inf)),
+    "saturated": once(lambda x: mx.sigmoid(x + 25)),
+    "NaN in a logit": once(lambda x: mx.sigmoid(x + mx.array([0, mx.nan] + [0] * 6))),
     "compiled": mx.compile(usual_router),
 }
 OTHER_ROUTERS = {
@@ -247,6 +249,19 @@ def test_sum_that_is_nearly_the_usual_one_keeps_its_value(device, name):
 def test_experts_are_fused_once_whatever_follows_them(device, name):
     counts, graph = fused_if_right(Net(ending=ENDINGS[name]))
     assert (counts, "GatherMM" in graph) == ((2, 2), False)
+
+
+def test_input_that_is_repeated_is_not_taken_for_the_input_itself(device):
+    def ending(block, x, normed, y):
+        wide = mx.tile(normed, 2)
+        return y + block.mlp[2](usual_activation(block.mlp[0](wide), block.mlp[1](wide)))
+
+    def weigh(weights):
+        return weights / mx.tile(weights, 2).sum(-1, keepdims=True)
+
+    model = Net(depth=1, ending=ending, router=once(mx.sigmoid, weigh=weigh))
+    model.layers[0].mlp[:2] = (nn.Linear(2 * WIDTH, 96).to_quantized(64, 4) for _ in range(2))
+    assert fused_if_right(model, (1, 1), 5e-3)[0] == (1, 0)
 
 
 def test_arrays_from_inside_a_match_keep_their_stock_values(device):

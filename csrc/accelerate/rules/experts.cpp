@@ -124,7 +124,7 @@ struct Match {
     ActivationMatch own;
     const auto read_first = [&](ProjectionMatch& first, const Term& result) {
       return first.read_shared(result, tokens) && first.width == down.input_width &&
-          first.input == x;
+          first.input_width == down.width && first.input == x;
     };
     if (!is_private || !down.read_shared(y, tokens) || down.width * tokens != size ||
         !own.read(down.input) || own != activation || !read_first(up, own.up) ||

@@ -251,6 +251,8 @@ const char* fuse(Step& step, Graph& graph, const Recurrence& call, const Uses& u
     step.declined(kGatedDelta, why);
   } else if (graph.replace(found, std::move(put))) {
     step.applied(kGatedDelta);
+  } else {
+    return "its results are shared, or depend on one another";
   }
   return nullptr;
 }

@@ -44,7 +44,8 @@ class RouterMatch {
       x = x[0];
       settings.normalize = settings.top_k == 1
           ? sum == x
-          : is_reduced(sum, "Sum", -1) && sum.spans(tokens_, settings.top_k) && sum.input(0) == x;
+          : is_reduced(sum, "Sum", -1) && sum.spans(tokens_, settings.top_k) &&
+              has_rows_of(sum, settings.top_k) && sum.input(0) == x;
       if (!settings.normalize) {
         return false;
       }
@@ -86,6 +87,7 @@ class RouterMatch {
     const int count = int(settings.top_k), size = int(experts);
     const Term negated = partitioned(indices_, "ArgPartition", -1, count, size, false);
     settings.later_wins = !negated.is("Negative");
+    settings.nan_loses = !settings.later_wins;  // MLX sorts NaN last.
     Term key = settings.later_wins ? partitioned(indices_, "ArgPartition", -1, count, size, true)
                                    : negated[0];
     if (key.is("ScatterAxis") && key.spans(tokens_ * experts)) {

@@ -38,14 +38,14 @@ Tuple<mx::array, mx::array> bind_route(
       .top_groups = count("top_groups", top_groups.is_none() ? groups : top_groups, kMaxGroups),
       .group_top = count("group_top", group_top, 2),
       .later_wins = false,
+      .nan_loses = false,
       .normalize = read.flag("normalize", normalize),
       .eps = checked_eps(kOp, "eps", read.real("eps", eps)),
       .least_sum = 0,
       .scale = checked_finite(kOp, "scale", read.real("scale", scale)),
       .dropped_score = dropped_score.is_none()
           ? -INFINITY
-          : checked_finite(kOp, "dropped_score", read.real("dropped_score", dropped_score)),
-      .unused = 0};
+          : checked_finite(kOp, "dropped_score", read.real("dropped_score", dropped_score))};
   Results out(route(inputs, settings, read.stream(stream)));
   return out.tuple({out.array(), out.array()});
 }

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
@@ -104,8 +105,23 @@ def test_trim_beyond_what_is_kept_is_refused_and_changes_nothing(models, steps, 
     assert_goes_on_rightly(stock, model, cache, sequence)
 
 
-def test_step_after_a_trim_that_only_the_attention_took_is_refused(models):
-    cache = prompted(models[1], 300)
+def test_another_thread_can_go_on_after_a_trim(models):
+    (stock, model), sequence = models, []
+    cache = make_prompt_cache(model)
+
+    def begin():
+        mx.eval(feed(model, cache, sequence, 9))
+        return trim_prompt_cache(cache, 4)
+
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(begin).result() == 4
+        assert_goes_on_rightly(stock, model, cache, sequence[:5])
+
+
+@pytest.mark.parametrize("was_dense", [False, True])
+def test_step_after_a_trim_that_only_the_attention_took_is_refused(models, was_dense):
+    stock, model = models
+    cache = to_paged(model, prompted(stock, 300)) if was_dense else prompted(model, 300)
     with pytest.raises(ValueError, match="gated delta layer"):
         trim_prompt_cache(cache[::-1], 5)
     with pytest.raises(ValueError, match=r"different numbers of tokens, \[295, 300\]"):

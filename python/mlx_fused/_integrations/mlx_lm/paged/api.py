@@ -98,6 +98,7 @@ def to_paged(model: Any, caches: Any) -> list[Any]:
     fresh, given = make_prompt_cache(model), leaves_of(caches)
     if len(given) != len(own := leaves_of(fresh)):
         raise ValueError(f"[to_paged] The model has {len(own)} caches, but got {len(given)}.")
+    length = next((one.offset for one in given if type(getattr(one, "offset", None)) is int), None)
     starts: dict[object, Batch] = {}
     done: dict[int, Any] = {}  # Layers that have one cache still share one.
     for index, (empty, dense) in enumerate(zip(own, given, strict=True)):
@@ -110,7 +111,7 @@ def to_paged(model: Any, caches: Any) -> list[Any]:
         elif type(dense) is type(empty) and (not is_paged or dense._place() == empty._place()):
             done[id(empty)] = twin = copy.deepcopy(dense)
             if history.of(empty):
-                history.begin(twin)
+                history.begin(twin, length)
         else:
             wanted = "a dense cache of one sequence" if is_paged else f"a {type(empty).__name__}"
             raise ValueError(

@@ -75,18 +75,14 @@ def of(cache: Any) -> History | None:
     return history
 
 
-def begin(cache: Any) -> Any:
-    """Makes one of mlx-lm's recurrent caches keep a history."""
+def begin(cache: Any, length: int | None = None) -> Any:
+    """Makes one of mlx-lm's recurrent caches keep a history, from its present states on."""
     from mlx_lm.models.cache import ArraysCache
 
     if type(cache) is ArraysCache:
-        setattr(cache, _HISTORY, History())
+        states = () if cache.empty() else tuple(cache.cache)
+        setattr(cache, _HISTORY, History(states, length=length))
     return cache
-
-
-def forget(cache: Any) -> None:
-    if of(cache):
-        begin(cache)
 
 
 def length_after_refusal(cache: Any) -> int:
@@ -181,6 +177,8 @@ def trim(cache: Any, n: int) -> int:
             old.layer.run(x[:, first : first + MARGIN], scratch)
         stretches.append(Stretch(last.states, (x,), count))
     cache.cache, states = scratch.cache, tuple(scratch.cache)
+    # Left pending, they would belong to this thread's stream.
+    mx.async_eval(states)  # type: ignore[no-untyped-call]
     length = None if old.length is None else old.length - n
     setattr(
         cache,

@@ -97,7 +97,7 @@ class Store:
     def begin(
         self, layers: list[int], batch: Batch, rows: int, tokens: int, is_move: bool = False
     ) -> Append:
-        """Finds the slots of a step for layers that are about to write. Any pools may be resized."""
+        """Finds a step's slots for layers that are about to write. Any pools may be resized."""
         known = batch.memo.get(self._key)
         append: Append | None = known and known()
         if (

@@ -151,8 +151,8 @@ class Step:
                 history.add_step(cache, old, states, next(outputs), layer)
         for (store, _, caches), append in zip(lanes, appends, strict=True):
             count = len(caches) * (6 if store.format else 2)
-            pools = paired([next(outputs) for _ in range(count)], bool(store.format))
-            for cache, pair in zip(caches, pools, strict=True):
+            written = paired([next(outputs) for _ in range(count)], bool(store.format))
+            for cache, pair in zip(caches, written, strict=True):
                 store.pools.layers[cache._layer] = pair
                 cache._batch, cache._append = append.advance.batch, append
         return result

@@ -90,7 +90,7 @@ class _Cache(PagedKVCache):
         if self.is_written or keys.shape[::2] != lane.shape or lane.dtype is None:
             raise Untraceable("it does not give its cache one key for each token")
         keys, values = keys.astype(lane.dtype), values.astype(lane.dtype)
-        self.pools, gathers = lane.indices.append(*self.pools, keys, values)
+        self.pools, gathers = lane.indices.append(self.pools[0], self.pools[1], keys, values)
         self.is_written = True
         return gathers  # type: ignore[no-any-return]
 

@@ -44,7 +44,7 @@ class RouteCall:
             scores, keys = oracle.scores_and_keys(exact_logits, exact_options)
             exact = oracle.weights(scores, indices, exact_options)
         best = oracle.best(keys, self.top_k)
-        if self.vectors or self.options.get("groups", 1) > 1:  # Keys may differ by a rounding.
+        if (self.vectors or self.options) and not self.logits:  # Keys may differ by a rounding.
             ours, right = (np.take_along_axis(keys, one, -1) for one in (indices, best))
             if not np.allclose(ours, right, 1e-6, 1e-6, equal_nan=True):
                 raise Mismatch("the experts are not the best ones, in their order")

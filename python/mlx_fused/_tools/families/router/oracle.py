@@ -17,7 +17,8 @@ def scores_and_keys(logits: Floats, options: dict[str, Any]) -> tuple[Floats, Fl
         scores = sigmoid(logits) if score == "sigmoid" else np.sqrt(np.logaddexp(0, logits))
     groups = options.get("groups", 1)
     if groups == 1:
-        return scores, scores + options["bias"] if "bias" in options else logits
+        by_logit = score == "softmax" and "bias" not in options
+        return scores, logits if by_logit else scores + options.get("bias", 0)
     keys = (scores + options.get("bias", 0)).reshape(*logits.shape[:-1], groups, -1)
     ranks = np.sort(keys)[..., -options.get("group_top", 2) :].sum(-1)
     places = ranks.argsort(kind="stable").argsort()

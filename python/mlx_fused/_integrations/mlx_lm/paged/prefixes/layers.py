@@ -91,8 +91,9 @@ class Parts:
             return None
         caches = [copy.copy(one) for one in self._recurrent]
         for cache in caches:
-            history.forget(cache)
             cache.__dict__ = tree_map(_own_buffer, vars(cache))
+            if history.of(cache):  # The budget has no room for earlier states.
+                history.begin(cache, self.lengths[0])
         leaves: Any = tree_flatten([vars(cache) for cache in caches])
         arrays = [x for _, x in leaves if isinstance(x, mx.array)]
         mx.eval(arrays)
