@@ -125,7 +125,7 @@ FAULTS = {
     "router: epsilon is dropped": ("kernels/router/scores.h", "sum + a.settings.eps", "sum"),
     "experts: index past the end": (PIECES, "index) < a.experts", "index) <= a.experts"),
     "experts: a code across two words": (PIECES, "count > 32 ?", "count > 36 ?"),
-    "experts: padding is not zeroed": (EXPERTS, "first_row + tid < size ?", "true ?"),
+    "experts: padding is not zeroed": (EXPERTS, "value : 0.0f;", "value : Scalar::nan();"),
     "experts: no barrier after the sums": (EXPERTS, BARRIER, ""),
     "experts: a bias for every piece": (EXPERTS, " && owner.piece == 0", ""),
     "experts: nvfp4 with one scale": (DOT, "g > 0 && tile.count", "g > 1 && tile.count"),
@@ -217,6 +217,21 @@ FAULTS = {
         f"{RULES}rules/gated_delta.cpp",
         " || norms[part]->eps != norms[0]->eps",
         "",
+    ),
+    "bookkeeping: replay ignores the model": (
+        f"{PAGED}../replay/replayer.py",
+        "contents.fingerprint, ",
+        "",
+    ),
+    "bookkeeping: replay trusts one end": (
+        f"{PAGED}../replay/trace.py",
+        "first.tape.is_same",
+        "last.tape.is_same",
+    ),
+    "bookkeeping: replay writes a shared block": (
+        f"{PAGED}../replay/step.py",
+        "[*map(indices.unshared, lane.pools())]",
+        "lane.pools()",
     ),
     "bookkeeping: a stale history": (
         f"{PAGED}history.py",

@@ -8,18 +8,20 @@ import json
 import os
 import sys
 import threading
+from functools import partialmethod
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_fused import PrefixCache
 from mlx_fused._integrations.mlx_lm.paged.store import Store
+from mlx_fused._integrations.mlx_lm.replay import Status
 from mlx_fused._tools.cli import main
 
 most = {"pool_bytes": 0}
 
 
-def write(store, *arguments, stock=Store.write, **options):
+def watched(store, *arguments, stock, **options):
     result = stock(store, *arguments, **options)
     if not store.stores.is_lazy:
         most["pool_bytes"] = max(most["pool_bytes"], store.budget.pool_bytes())
@@ -40,6 +42,7 @@ def state():
         kept = {block for node in nodes for lane in node.lanes for block in lane if block}
         return {
             "leaked blocks": sum(store.blocks_in_use() for store in budget.stores) - len(kept),
+            "replayed steps": sum(x.replayed_steps for x in gc.get_objects() if type(x) is Status),
             "holds": len(prefixes._holds),
             "sequences": len(prefixes),
             "most pool bytes": most["pool_bytes"],
@@ -55,7 +58,9 @@ def answer():
 
 
 if __name__ == "__main__":
-    Store.write = write
+    # A replayed step only begins.
+    for name in ("begin", "write"):
+        setattr(Store, name, partialmethod(watched, stock=getattr(Store, name)))
     if "FAILING_TOKEN" in os.environ:
         nn.Embedding.__call__ = embed
     threading.Thread(target=answer, daemon=True).start()

@@ -146,6 +146,9 @@ OTHER_ROUTERS = {
     "the second and third": once(mx.sigmoid, lambda x: mx.argsort(-x, axis=-1)[..., 1:3]),
     "chosen by another score": once(mx.sigmoid, lambda x: best(mx.sin(9 * x))),
     "a bias for each token": once(mx.sigmoid, lambda x: best(x + normal(*x.shape))),
+    "a bias that is broadcast with a gap": once(
+        mx.sigmoid, lambda x: best((x.reshape(2, -1, 4) + normal(2, 1, 4)).reshape(x.shape))
+    ),
     "softmax over the tokens": once(lambda x: mx.softmax(x, axis=1)),
     "inverse root of softplus": once(lambda x: mx.rsqrt(nn.softplus(x))),
     "a sum over the tokens": once(mx.sigmoid, weigh=lambda w: w / w.sum(-2, keepdims=True)),

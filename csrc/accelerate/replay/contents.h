@@ -12,7 +12,8 @@ namespace mlx_fused {
 // It is taken in every replayed step, so it reads Python's containers directly.
 class Contents {
  public:
-  explicit Contents(nb::handle module) {
+  // `holders`, if it is a list, gets every dict, list and array that the fingerprint covers.
+  Contents(nb::handle module, nb::handle holders) : holders_(holders) {
     mix(mx::to_stream({}).index);
     add(module.ptr(), kObjects);
     seen_.clear();
@@ -35,7 +36,14 @@ class Contents {
     fingerprint_ ^= fingerprint_ >> 32;
   }
 
+  void list(PyObject* holder) const {
+    if (!holders_.is_none()) {
+      nb::borrow<nb::list>(holders_).append(nb::handle(holder));
+    }
+  }
+
   void add_items(PyObject* dict, int objects) {
+    list(dict);
     mix(PyDict_GET_SIZE(dict));
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
@@ -67,6 +75,7 @@ class Contents {
     const bool is_dict = PyDict_Check(object),
                is_list = PyList_Check(object) || PyTuple_Check(object);
     if (const mx::array* x = is_dict || is_list ? nullptr : as_array(object)) {
+      list(object);
       arrays_.push_back(*x);
       return mix(x->id());
     }
@@ -83,6 +92,9 @@ class Contents {
     if (is_list) {
       const Py_ssize_t size = PySequence_Fast_GET_SIZE(object);
       mix(size);
+      if (PyList_Check(object)) {
+        list(object);
+      }
       for (Py_ssize_t i = 0; i < std::min(size, kLongestList); ++i) {
         add(PySequence_Fast_GET_ITEM(object, i), objects);
       }
@@ -101,6 +113,7 @@ class Contents {
     }
   }
 
+  nb::handle holders_;
   uint64_t fingerprint_ = 0;
   Arrays arrays_;
   std::unordered_set<PyObject*> seen_;

@@ -117,12 +117,13 @@ bool Tape::operator==(const Tape& other) const {
 
 void define_replay(nb::module_& module) {
   nb::class_<Contents>(module, "Contents")
-      .def(nb::init<nb::handle>())
+      .def(nb::init<nb::handle, nb::handle>(), nb::arg(), nb::arg().none() = nb::none())
       .def_prop_ro("fingerprint", &Contents::fingerprint);
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<const Arrays&, const Arrays&, std::vector<int>, const Contents&>())
       .def("replay", &Tape::replay)
       .def("is_same", &Tape::operator==);
+  module.def("point_at", [](mx::array& handle, const mx::array& x) { handle = x; });
   module.def("placeholder", [](const std::vector<int>& shape, const mx::array& like) {
     return placeholder({shape.begin(), shape.end()}, like.dtype());
   });

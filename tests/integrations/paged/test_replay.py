@@ -203,6 +203,13 @@ def counting(self, x, cache):
     return self.steps / 10
 
 
+def summing(self, x, cache):
+    """It changes an array in place, but only at a length that the real steps never reach."""
+    if by_keys(int)(self, x, cache) > 400:
+        self.inner.model.norm.weight += x.sum()
+    return 1
+
+
 def by_keys(formula):
     """It sees the length as the number of the keys that the cache returns."""
 
@@ -225,6 +232,7 @@ FACTORS = {
     "a threshold": (by_keys(lambda keys: 2 if keys > 270 else 1), "between 257 and 512"),
     "odd lengths": (by_keys(lambda keys: 1 + keys % 2), "depends on the length"),
     "a count": (counting, "changes its own attributes"),
+    "a sum": (summing, "changes its own attributes"),
     "noise": (lambda self, x, cache: 1 + mx.random.uniform() / 10, "draws random numbers"),
 }
 
@@ -244,7 +252,7 @@ def test_code_that_a_graph_cannot_hold_gives_what_it_gives_without_replay(device
             if len(out) > 1:  # That keeps it out of the trial's batches.
                 return out
             scale = factor(self, out, cache[2])
-            if name not in ("a threshold", "odd lengths"):
+            if name not in ("a threshold", "odd lengths", "a sum"):
                 by_keys(int)(self, out, cache[2])
             return out * scale
 
@@ -256,7 +264,9 @@ def test_code_that_a_graph_cannot_hold_gives_what_it_gives_without_replay(device
     if name != "noise":  # A trace draws from the random state too.
         assert_close(*logits, 1e-5)
     assert (report.not_compiled is None) if why is None else (why in str(report))
-    assert report.replay.replayed_steps == {"the offset": 31, "a threshold": 10}.get(name, 0)
+    assert report.replay.replayed_steps == {"the offset": 31, "a threshold": 10, "a sum": 10}.get(
+        name, 0
+    )
 
 
 def test_step_that_fails_after_a_trace_leaves_the_caches_as_they_were():

@@ -312,6 +312,7 @@ def test_ten_thousand_requests_leave_memory_flat(tmp_path):
             states.append(server.at_rest() | server.stats())
     first, last = states
     assert last["sequences"] <= 10
+    assert last["replayed steps"] > first["replayed steps"] + 100
     assert last["objects"] < first["objects"] + 1000
     assert last["other bytes"] < first["other bytes"] + 64 * VOCABULARY * 4
     assert last["most pool bytes"] <= 2 * first["most pool bytes"]

@@ -2,12 +2,18 @@
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+
+from ..._extension import ext
+
+
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -17,14 +23,26 @@ def _refill(container: Any, content: Any) -> None:
             (container.update if isinstance(container, set) else container.extend)(content)
         return
     # A module is a dict whose methods, such as update, may mean something else.
-    for key in dict.keys(container) - content.keys():
-        del container[key]
     if list(container) != list(content):
         for key in list(container):
             del container[key]
     for key, value in content.items():
         if dict.get(container, key, content) is not value:
             container[key] = value
+
+
+def undoer(holders: list[Any]) -> Callable[[], None]:
+    """For these dicts, lists and arrays. Until it is called, it costs far less than a Snapshot."""
+    saved = [
+        x.__copy__() if isinstance(x, mx.array) else dict(x) if isinstance(x, dict) else list(x)
+        for x in holders
+    ]
+
+    def undo() -> None:
+        for holder, content in zip(holders, saved, strict=True):
+            (ext.point_at if isinstance(holder, mx.array) else _refill)(holder, content)
+
+    return undo
 
 
 def _set_class(value: object, cls: type) -> None:
@@ -48,6 +66,8 @@ class Snapshot(ExitStack):
 
     def protect(self, value: Any) -> Any:
         """Protects a value and all that it holds. Returns what to use in its place until exit."""
+        if type(value) in _PLAIN:
+            return value
         if id(value) in self._seen:
             return self._seen[id(value)][1]
         self._seen[id(value)] = value, value
@@ -63,7 +83,7 @@ class Snapshot(ExitStack):
             self.callback(_refill, value, entries := list(value))
             _refill(value, list(map(self.protect, entries)))
         if _is_record(value):
-            self.note(value)
+            self.callback(_set_class, value, type(value))
             self.protect(vars(value))
         return self._seen[id(value)][1]
 

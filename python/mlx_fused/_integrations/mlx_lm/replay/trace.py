@@ -9,7 +9,7 @@ from ..paged import history
 from ..paged.batches import Call, raised
 from ..paged.cache import PagedKVCache
 from ..paged.lists import map_caches
-from ..snapshot import Snapshot
+from ..snapshot import undoer
 from .step import Lane, Step, Trace, Untraceable, flat, paired
 
 _INDEX = mx.array(0, mx.int32)
@@ -153,20 +153,22 @@ def _record(call: Call, step: Step, contents: ext.Contents, length: int) -> Trac
 
 def trace(call: Call, step: Step) -> Trace:
     """For all lengths of the step's range. It changes neither the model nor the caches."""
-    module = step.args[0]
-    with Snapshot() as snapshot:
-        snapshot.protect(module)
-        contents = ext.Contents(module)
-        try:
-            first, last = (_record(call, step, contents, length) for length in step.ends())
-        except Untraceable:
-            raise
-        except Exception as error:  # If it is the model's own fault, the step itself raises it.
-            if "without a primitive" in str(error) or "function transformations" in str(error):
-                raise Untraceable("its Python reads the values of arrays") from None
-            raise Untraceable(raised("a trace", error)) from None
-        if ext.Contents(module).fingerprint != contents.fingerprint:
-            raise Untraceable("its code changes its own attributes")
+    module, holders = step.args[0], list[Any]()
+    contents = ext.Contents(module, holders)
+    undo = undoer(holders)
+    try:
+        first, last = (_record(call, step, contents, length) for length in step.ends())
+    except Untraceable:
+        raise
+    except Exception as error:  # If it is the model's own fault, the step itself raises it.
+        if "without a primitive" in str(error) or "function transformations" in str(error):
+            raise Untraceable("its Python reads the values of arrays") from None
+        raise Untraceable(raised("a trace", error)) from None
+    finally:
+        if has_changed := ext.Contents(module).fingerprint != contents.fingerprint:
+            undo()
+    if has_changed:
+        raise Untraceable("its code changes its own attributes")
     if not first.tape.is_same(last.tape):
         raise Untraceable("its graph depends on the length, between {} and {}".format(*step.ends()))
     return last
