@@ -33,7 +33,7 @@ def _refill(container: Any, content: Any) -> None:
 
 def undoer(holders: list[Any]) -> Callable[[], None]:
     """For these dicts, lists and arrays. Until it is called, it costs far less than a Snapshot."""
-    saved = [
+    saved: list[Any] = [
         x.__copy__() if isinstance(x, mx.array) else dict(x) if isinstance(x, dict) else list(x)
         for x in holders
     ]
