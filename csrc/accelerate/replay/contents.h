@@ -68,8 +68,8 @@ class Contents {
     if (PyAnySet_Check(object)) {  // A module lists its frozen parameters in one.
       return mix(PySet_GET_SIZE(object));
     }
-    if (object == Py_None || type == &PyBool_Type || PyFunction_Check(object) ||
-        PyType_Check(object) || PyModule_Check(object)) {
+    if (object == Py_None || type == &PyBool_Type || PyType_Check(object) ||
+        PyModule_Check(object)) {
       return mix(uintptr_t(object));
     }
     const bool is_dict = PyDict_Check(object),
