@@ -106,13 +106,14 @@ bool does_the_same(mx::Primitive& a, mx::Primitive& b) {
   if (name != b.name() || a.stream() != b.stream()) {
     return false;
   }
-  // These two cannot compare themselves. A custom kernel's source holds its template's arguments.
+  // These cannot compare themselves. A custom kernel's source holds its template's arguments, and
+  // the others have no state.
   if (name == "CustomKernel") {
     using Kernel = mx::fast::CustomKernel;
     return std::get<1>(static_cast<const Kernel&>(a).state()) ==
         std::get<1>(static_cast<const Kernel&>(b).state());
   }
-  return &a == &b || name == "Depends" || a.is_equivalent(b);
+  return &a == &b || name == "Depends" || name == "Expm1" || name == "Log1p" || a.is_equivalent(b);
 }
 
 bool same_graph(const mx::array& a, const mx::array& b) {

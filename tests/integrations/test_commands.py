@@ -181,13 +181,14 @@ def test_bench_of_a_model_writes_a_table_json_and_a_plot(folder, tmp_path, capsy
     assert main(["bench", "--model", folder, "--prompt", "40", "--batch", "3", *files]) == 0
     document, out = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
     rows = [(one["workload"], one["way"]) for one in document["results"]]
-    ways = "stock", "accelerated", "paged"
+    ways = "stock", "accelerated", "paged", "compiled"
     assert rows == [(workload, way) for workload in ("1 x 40", "3 x 2-40") for way in ways]
     assert re.findall(r"^\| (\d.*?) +\| (\w+)", out, re.MULTILINE) == rows
     figures = "tokens_per_second", "first_token_seconds", "peak_bytes"
     assert all(one[name] > 0 for one in document["results"] for name in figures)
     assert PAGED in document["report"]
     assert PAGED in out
+    assert "Launches of a step" in out
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

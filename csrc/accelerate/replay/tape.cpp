@@ -124,8 +124,8 @@ void define_replay(nb::module_& module) {
       .def("replay", &Tape::replay)
       .def("is_same", &Tape::operator==);
   module.def("point_at", [](mx::array& handle, const mx::array& x) { handle = x; });
-  module.def("placeholder", [](const std::vector<int>& shape, const mx::array& like) {
-    return placeholder({shape.begin(), shape.end()}, like.dtype());
+  module.def("placeholder", [](const std::vector<int>& shape, mx::Dtype dtype) {
+    return placeholder({shape.begin(), shape.end()}, dtype);
   });
 }
 

@@ -12,11 +12,9 @@ from ..paged.lists import map_caches
 from ..snapshot import undoer
 from .step import Lane, Step, Trace, Untraceable, flat, paired
 
-_INDEX = mx.array(0, mx.int32)
-
 
 def _like(x: mx.array) -> mx.array:
-    return ext.placeholder(x.shape, x)
+    return ext.placeholder(x.shape, x.dtype)
 
 
 class _Lane:
@@ -26,10 +24,10 @@ class _Lane:
         store, is_ragged = lane.store, lane.batch.is_ragged
         self.shape, self.dtype, self.window = (rows, tokens), store.dtype, store.ledger.window
         self.shown = min(length, self.window - 1) if self.window else length
-        self.offset = ext.placeholder((rows,) if is_ragged else (), _INDEX)
-        self.padding = ext.placeholder((rows,), _INDEX) if is_ragged and rows > 1 else None
+        self.offset = ext.placeholder((rows,) if is_ragged else (), mx.int32)
+        self.padding = ext.placeholder((rows,), mx.int32) if is_ragged and rows > 1 else None
         shapes = (rows, tokens), (rows, 1), (rows,), (rows,), (rows + 1,)
-        slots, table, lengths, shifts, starts = (ext.placeholder(one, _INDEX) for one in shapes)
+        slots, table, lengths, shifts, starts = (ext.placeholder(one, mx.int32) for one in shapes)
         self.indices = ext.make_indices(
             slots, table, lengths, shifts, starts if tokens > 1 else None,
             self.padding, self.shown + tokens, self.window, None,
