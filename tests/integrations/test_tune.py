@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.models import cache as caches
 
 import probe
-from architectures import build, serve
+from architectures import build, serve, serve_without_a_cache
 from helpers import primitives
 from mlx_fused import accelerate
 from mlx_fused._integrations.mlx_lm.startup import attention, tune
@@ -95,7 +95,7 @@ def test_slow_kernel_of_a_layer_is_left_out_and_the_others_stay(slow, kernel):
     graph = primitives(model(tokens(1, 1), cache=model.make_cache()))
     gone = {kernel, "route"} if kernel == "experts" else {kernel}
     assert {name for name, node in LAYER_KERNELS.items() if node not in graph} == gone
-    assert_close(serve(model), serve(build("qwen3_5_moe")))
+    assert_close(serve(model), serve_without_a_cache(build("qwen3_5_moe")))
 
 
 def test_experts_that_are_slow_only_for_many_tokens_are_kept_for_few(slow, monkeypatch):

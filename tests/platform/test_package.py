@@ -17,7 +17,7 @@ from mlx_fused._mlx_versions import NANOBIND_OF
 from mlx_fused._tools.bench import report, timing
 from mlx_fused._tools.cli import main
 from toolchain import python, run
-from versions import skip_old_mlx
+from versions import OLD_MLX, skip_old_mlx
 
 PACKAGE = Path(mlx_fused.__file__).parent
 
@@ -197,6 +197,8 @@ def results_of(step):
 
 @pytest.mark.parametrize("op", report.CONTESTS)
 def test_bench_baselines_compute_what_the_op_does(monkeypatch, op):
+    if op == "experts" and OLD_MLX:
+        pytest.skip(f"MLX {mx.__version__} may be 5% off in a quantized product of bfloat16")
     # A longer chain would add up more of bfloat16's roundings, and hide a small mistake.
     monkeypatch.setattr(timing.Chain, "layers", 1)
 

@@ -269,6 +269,17 @@ def test_code_that_a_graph_cannot_hold_gives_what_it_gives_without_replay(device
     )
 
 
+def test_step_after_a_look_at_the_keys_is_not_replayed_and_the_report_says_so():
+    stock, model, status = compiled()
+    whole, cache = tokens(1, 16), make_prompt_cache(model)
+    decoded(model, whole[:, :15], 8, cache=cache)
+    before = status.replayed_steps
+    assert cache[0].keys.shape[2] == 15
+    assert_close(model(whole[:, 15:], cache=cache), stock(whole)[:, 15:])
+    assert status.replayed_steps == before > 0
+    assert "were read after" in status.why
+
+
 def test_step_that_fails_after_a_trace_leaves_the_caches_as_they_were():
     stock, model, _ = compiled("hybrid", kv_memory=60_000)
     cache, steps = prompted(model, 5), 0

@@ -94,6 +94,8 @@ class Step:
             lane = self.lanes[store] = Lane(store, batch, [])
         if batch is not lane.batch:
             raise Untraceable("its layers hold different tokens")
+        if cache._lent:
+            raise Untraceable("the keys or values of a cache were read after its last update")
         lane.caches.append(cache)
         self._places.append((cache._layer, store.ledger.window))
 
@@ -110,8 +112,7 @@ class Step:
                 batch.quotas is None
                 and len(batch.sequences) == rows
                 and all(one.length for one in batch.sequences)
-                and not any(cache._lent for cache in caches)
-                for _, batch, caches in self.lanes.values()
+                for _, batch, _ in self.lanes.values()
             )
         )
 
