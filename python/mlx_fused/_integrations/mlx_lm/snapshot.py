@@ -12,7 +12,6 @@ import mlx.core as mx
 
 from ..._extension import ext
 
-
 _PLAIN = {type(None), bool, int, float, str}
 
 
