@@ -253,11 +253,11 @@ FAULTS = {
         "strides[i] != 1 && size > 1",
         "false",
     ),
-    "rule: a node waits for itself": (f"{RULES}graph.h", "return !open.empty()", "return false"),
+    "rule: a node waits for itself": (f"{RULES}graph.h", "return open.empty() ?", "return true ?"),
     "rule: a held node is emptied": (
         "csrc/mlx_compat/buffers.h",
-        "use_count() == 1",
-        "use_count() <= 2",
+        "holders_of(node) == 1",
+        "holders_of(node) <= 2",
     ),
     "rule: any mask is causal": (
         f"{RULES}rules/masks.h",
