@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import mlx.core as mx
-from torch.profiler import ProfilerActivity, profile
 
 from mlx_fused._integrations.mlx_lm.startup.experts import Experts, Format
 from mlx_fused._tools.bench.timing import Contest, Timed, streaming_rate
@@ -17,6 +16,7 @@ from mlx_fused._tools.families.delta import contests as delta
 from mlx_fused._tools.families.experts.contests import QWEN, experts
 from mlx_fused._tools.families.moe.contests import add_and_norm
 from mlx_fused._tools.families.router.contests import route
+from profiling import record
 
 ROUNDS = 2
 
@@ -53,14 +53,9 @@ def contests() -> Iterator[tuple[str, Callable[[], Contest]]]:
 def kernel_times(step: Timed, layers: int) -> dict[str, float]:
     """Microseconds a layer, for each kernel."""
     mx.eval(step())
-    with profile(activities=[ProfilerActivity.CUDA]) as recording:
-        for _ in range(ROUNDS):
-            mx.eval(step())
-        mx.synchronize()
     times: dict[str, float] = {}
-    for event in recording.profiler.kineto_results.events():
-        if event.device_type().name == "CUDA":
-            times[event.name()] = times.get(event.name(), 0) + event.duration_ns() / 1e3
+    for start, end, name in record(lambda: [mx.eval(step()) for _ in range(ROUNDS)]):
+        times[name] = times.get(name, 0) + end - start
     return {name: total / ROUNDS / layers for name, total in times.items()}
 
 

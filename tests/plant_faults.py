@@ -29,6 +29,7 @@ ROUTER, DELTA, GATES = "kernels/router/gpu.h", "kernels/delta/gpu.h", "kernels/d
 TERM = "csrc/mlx_compat/term.cpp"
 RULES, PAGED = "csrc/accelerate/", "python/mlx_fused/_integrations/mlx_lm/paged/"
 ROTATION, ATTENTION = f"{RULES}rules/rotation.h", f"{RULES}rules/attention.cpp"
+LATENT = f"{RULES}rules/latent.h"
 
 BARRIER = "  synchronize_threadgroup();\n"
 SIMD_SUM = "squares = sum_over_simdgroup(squares);"
@@ -71,6 +72,11 @@ FAULTS = {
         "kSimdWidth] = squares",
         "kSimdWidth] += squares",
     ),
+    "shader: one bias for a thread's heads": (
+        BODY,
+        "int64_t(item.head + h *",
+        "int64_t(item.head + 0 *",
+    ),
     "shader: wrong sign": (LANE, "cos, -sin)", "cos, sin)"),
     "shader: read past a table": (LANE, "dims / 2 - 1)", "dims / 2 + 7)"),
     "attention: CUDA's lanes": (
@@ -110,6 +116,9 @@ FAULTS = {
         "spans_of(a, sequence).count + 1}",
     ),
     "attention: scale of the wrong row": (ROWS, "coord.row / 4 * 4 + k / 2", "k / 2"),
+    "attention: qv with K's order of rows": (ATTEND, "offset_index_across(row), 0)", "row, 0)"),
+    "attention: qv with the first tile": (ATTEND, "for_qv(for_tile(w, tile))", "for_qv(w)"),
+    "attention: qv has no room": (ATTENTION_PLAN, "a.v_size, a.v_pool.bits, itemsize)", "1, 0, 4)"),
     "attention: too little scratch": (ATTENTION_PLAN, "queries) + queries)", "queries) - 1)"),
     "copy_blocks: block past the pool": (
         "kernels/blocks/args.h",
@@ -160,7 +169,7 @@ FAULTS = {
     "launcher: output bound as an input": (
         LAUNCHER,
         "if (binding.written)",
-        "if (binding.written && index != 12)",
+        "if (binding.written && index != 15)",
     ),
     "launcher: unbound buffer": (
         LAUNCHER,
@@ -264,6 +273,17 @@ FAULTS = {
         "same_graph(mask, *as_array(made))",
         "made.is_valid()",
     ),
+    "rule: MLA's scales are not compared": (
+        LATENT,
+        "!= float_of(mx::array(float(scale),",
+        "== float_of(mx::array(9.0f,",
+    ),
+    "rule: MLA's keys from other latents": (LATENT, "id() != found.latents->id()", "id() == 0"),
+    "rule: a bias of any shape": (
+        f"{RULES}rules/rope_cache.cpp",
+        "shape() == mx::Shape{width}",
+        "size() > 0",
+    ),
     "rule: window_size is ignored": (ATTENTION, "size != -1)", "size < -1)"),
     "rule: padding is ignored": (ATTENTION, "mask->padding ? &*", "false ? &*"),
     "bookkeeping: a shared block is not copied": (
@@ -318,8 +338,14 @@ METAL_TESTS = [
     ["tests/ops/test_large.py", "-k", "emulator"],
 ]
 RULE_TESTS = [
-    [f"tests/integrations/test_{name}.py", "-k", "not emulator"]
-    for name in ("expert_rules", "delta_rule", "rules", "takeover")
+    [f"tests/integrations/{name}.py", "-k", "not emulator"]
+    for name in (
+        "test_expert_rules",
+        "test_delta_rule",
+        "test_rules",
+        "paged/test_latent",
+        "test_takeover",
+    )
 ]
 PAGED_TESTS = [["tests/integrations/paged", "-k", "not emulator"]]
 

@@ -15,6 +15,7 @@ enum Buffer : uint32_t {
   kKvStarts,
   kBlockTable,
   kQ,
+  kQv,
   kSinks,
   kKPool,
   kKScales,
@@ -39,6 +40,7 @@ template <typename T>
 struct Buffers {
   IndexBuffers indices;
   const MF_DEVICE typename T::Bits* q;
+  const MF_DEVICE typename T::Bits* qv;
   const MF_DEVICE typename T::Bits* sinks;
   PoolInputs<T> k_pool;
   PoolInputs<T> v_pool;
@@ -55,10 +57,9 @@ enum : uint32_t {
   // its keys are not split.
   kFewQueries = 16,
   // Short spans end a lone sequence sooner, and long ones waste less of a large batch's time on
-  // starting. So spans grow from kFewestTiles to kUsualTiles while there are kUsualSpans of them,
-  // and then in number, up to Splitting::most_spans.
+  // starting. So spans grow from kFewestTiles to Splitting::usual_tiles while there are kUsualSpans
+  // of them, and then in number, up to Splitting::most_spans.
   kFewestTiles = 2,
-  kUsualTiles = 8,
   kUsualSpans = 8,
   // Up to this many tiles, the launch that merges spans would cost more than they save.
   kUnsplitTiles = 4,
@@ -83,6 +84,7 @@ struct Options {
   // The same as in Args. As constants they spare a tile its tests for the end of a row.
   uint32_t k_size;
   uint32_t v_size;
+  uint32_t has_qv;  // A score has a second product, of qv and the key's row of V.
 };
 
 // Which keys each query sees.
@@ -103,7 +105,8 @@ struct Batch {
 // `pitch` floats for each query head: its sums, and in the last four the Softmax that goes with
 // them.
 struct Splitting {
-  uint32_t most_spans;       // At least kUsualSpans.
+  uint32_t most_spans;  // At least kUsualSpans.
+  uint32_t usual_tiles;
   uint32_t stretch;          // Spans are this many times their usual length.
   uint32_t slots_per_token;  // One of these two is zero.
   uint32_t slots_per_sequence;
@@ -118,6 +121,7 @@ struct Layout {
   uint32_t k_offsets;
   uint32_t v_offsets;  // Two sets, for even and odd tiles.
   uint32_t queries;
+  uint32_t qv;
 };
 
 // The queries are an operand for every 32 features, and an even number of them. A lane's runs of
@@ -137,26 +141,37 @@ struct Partition {
   Layout layout;
 };
 
+// Strides count elements.
+struct QueryArgs {
+  int64_t token;
+  int64_t head;
+  int64_t feature;
+  uint32_t is_whole;
+  uint32_t unused;
+};
+
 struct Args {
   Batch batch;
   PoolArgs k_pool;
   PoolArgs v_pool;
-  int64_t q_token;
-  int64_t q_head;
-  int64_t q_feature;
+  QueryArgs q;
+  QueryArgs qv;
   Weights sinks;
   Divisor group;  // The query heads for each KV head.
   Divisor kv_heads;
   uint32_t k_size;
   uint32_t v_size;
-  uint32_t q_is_whole;
+  uint32_t has_qv;
   uint32_t has_lse;
   float scale;  // Makes q . k a score in units of ln 2, or with a cap the argument of tanh.
   float cap;    // In units of ln 2.
   Splitting splitting;
   Partition partition;
 };
-static_assert(sizeof(Args) == 520, "host and device must agree");
+static_assert(sizeof(Args) == 568, "host and device must agree");
+
+// Only the shapes with at least this many features for a lane have the code for qv.
+enum : uint32_t { kFewestFeaturesWithQv = 8 };
 
 // clang-format off
 // The shapes of the GPU kernel, as X(the features of V that a lane sums, columns, registers). The

@@ -61,7 +61,7 @@ class Attender {
       : b_(b),
         a_(a),
         capped_(options.capped),
-        k_blocks_(blocks_for(a.k_size)),
+        k_blocks_(blocks_for(a.k_size) + (a.has_qv ? blocks_for(a.v_size) : 0)),
         v_blocks_(blocks_for(a.v_size)),
         queries_(most_heads * a.partition.columns * k_blocks_),
         sums_(most_heads * a.partition.columns * v_blocks_),
@@ -84,7 +84,7 @@ class Attender {
       const uint32_t count = smaller(kTileKeys, task.keys.end - key);
       Prefetcher<T> values = {values_of(task.kv_head), heads, places};
       for (uint32_t head = 0; head < heads; ++head) {
-        multiply_keys(keys_of(task.kv_head + head), head * columns_, places, count, values);
+        multiply_keys(task.kv_head + head, head * columns_, places, count, values);
       }
       weigh(task, heads, places, key);
       Prefetcher<T> keys = {keys_of(task.kv_head), heads, places + kTileKeys};
@@ -109,10 +109,18 @@ class Attender {
   void begin(const Task& task, uint32_t heads) {
     columns_ = task.columns.end - task.columns.begin;
     for (uint32_t c = 0; c < heads * columns_; ++c) {
-      const Row<T> row(b_.q + query_offset(a_, task.sequence, column_at(task, c)), a_.q_feature);
-      for_blocks(a_.k_size, row.stride == 1, [&](uint32_t at, auto count) {
-        queries_[c * k_blocks_ + at / kBlock] = row.load(at, count);
-      });
+      Block* to = &queries_[c * k_blocks_];
+      const auto load = [&](const typename T::Bits* q, const QueryArgs& own, uint32_t size) {
+        const Row<T> row(q + query_offset(own, task.sequence, column_at(task, c)), own.feature);
+        for_blocks(size, row.stride == 1, [&](uint32_t at, auto count) {
+          to[at / kBlock] = row.load(at, count);
+        });
+        to += blocks_for(size);
+      };
+      load(b_.q, a_.q, a_.k_size);
+      if (a_.has_qv) {
+        load(b_.qv, a_.qv, a_.v_size);
+      }
       softmax_[c] = {lowest_max(), 0.0f};
     }
     std::memset(sums_.data(), 0, heads * columns_ * v_blocks_ * sizeof(Block));
@@ -126,17 +134,21 @@ class Attender {
   }
 
   void multiply_keys(
-      const HeadReader<T>& keys,
+      uint32_t kv_head,
       uint32_t first_column,
       const Place* places,
       uint32_t count,
       Prefetcher<T>& ahead) {
+    const HeadReader<T> keys = keys_of(kv_head), values = values_of(kv_head);
     const Block* queries = &queries_[first_column * k_blocks_];
     float* scores = &scores_[first_column * kTileKeys];
     for (uint32_t k = 0; k < count; k += 2) {
       for (uint32_t i = 0; i < 2; ++i) {
         ahead.next();
         keys.read_row(&rows_[i * k_blocks_], places[k + i]);
+        if (a_.has_qv) {
+          values.read_row(&rows_[i * k_blocks_ + keys.blocks()], places[k + i]);
+        }
       }
       for_column_groups(columns_, [&](uint32_t c, auto group) {
         dot_with_two<decltype(group)::value>(
@@ -221,7 +233,7 @@ class Attender {
   const Buffers<T>& b_;
   const Args& a_;
   const bool capped_;
-  const uint32_t k_blocks_;
+  const uint32_t k_blocks_;  // With qv, a key's blocks are followed by those of its value.
   const uint32_t v_blocks_;
   uint32_t columns_ = 0;
   Scratch<Block> queries_;

@@ -20,6 +20,7 @@ MF_FUNC Workspace<typename S::T> find_workspace(
       (MF_SHARED Range*)(memory + at.seen),
       (MF_SHARED uint32_t*)(memory + at.votes),
       memory + at.queries,
+      memory + at.qv,
       {b.k_pool, (MF_SHARED int64_t*)(memory + at.k_offsets), options.k_bits,
        options.k_is_whole != 0, !S::kIsWide, options.k_size, kv_head},
       {b.v_pool, (MF_SHARED int64_t*)(memory + at.v_offsets), options.v_bits,
@@ -42,6 +43,7 @@ template <typename S>
 MF_FUNC void store_queries(
     Workspace<typename S::T> w,
     const MF_DEVICE typename S::T::Bits* q,
+    const MF_CONSTANT QueryArgs& q_args,
     const MF_CONSTANT Args& a,
     const MF_THREAD Task& task,
     uint32_t tid) {
@@ -55,7 +57,7 @@ MF_FUNC void store_queries(
     w.seen[index].begin = seen.begin;
     w.seen[index].end = present ? seen.end : 0;
   }
-  q += query_offset(a, task.sequence, column);
+  q += query_offset(q_args, task.sequence, column);
   const uint32_t end = index < a.partition.columns ? 4 * operands_of(w) : 0;
   const uint32_t size = present ? w.keys.size : 0;
   const uint32_t at_once = S::kFragments < 4 ? S::kFragments : 4;
@@ -64,7 +66,7 @@ MF_FUNC void store_queries(
     MF_UNROLL
     for (uint32_t r = 0; r < at_once; ++r) {
       const uint32_t feature = query_feature(w, first + r * lanes);
-      if (a.q_is_whole && feature < size) {
+      if (q_args.is_whole && feature < size) {
         runs[r] = read_whole<T, 8>(q + feature);
       }
     }
@@ -72,8 +74,8 @@ MF_FUNC void store_queries(
     for (uint32_t r = 0; r < at_once; ++r) {
       const uint32_t i = first + r * lanes;
       const uint32_t feature = query_feature(w, i);
-      if (!a.q_is_whole && feature < size) {
-        runs[r] = read_elements<T, 8>(q + feature * a.q_feature, a.q_feature, size - feature);
+      if (!q_args.is_whole && feature < size) {
+        runs[r] = read_elements<T, 8>(q + feature * q_args.feature, q_args.feature, size - feature);
       }
       if (i < end) {
         write_chunks(run_in<T>(operand_at<S>(w.queries, a, i / 4), index, i % 4), runs[r]);
@@ -114,28 +116,31 @@ MF_FUNC void take_tiles(
     Options options,
     const MF_THREAD Task& task,
     Lane lane) {
-  const uint32_t own = lane.tid % kTileKeys;
+  const uint32_t own = lane.tid % kTileKeys, row = first_key_of(lane);
+  const bool has_qv = S::kTakesQv && options.has_qv;
   const Lookup first = look_up_key(b.indices, a, task, task.keys.begin + own);
   Lookup next = {};
   if (S::kIsWide) {
     next = look_up_key(b.indices, a, task, task.keys.begin + kTileKeys + own);
   }
-  store_queries<S>(w, b.q, a, task, lane.tid);
+  store_queries<S>(w, b.q, a.q, a, task, lane.tid);
+  if (has_qv) {
+    store_queries<S>(for_qv(w), b.qv, a.qv, a, task, lane.tid);
+  }
   store_row_offsets(w, a, lane.tid, first);
   synchronize_threadgroup();
   Keys<S> keys = {};
   if (S::kFetchesAhead) {
-    fetch_keys<S>(keys, w, a, lane, 0);
+    fetch_keys<S>(keys, w, a.k_pool, lane, row, 0);
   }
   const Range seen_by_all = {
       w.seen[task.columns.end - task.columns.begin - 1].begin, w.seen[0].end};
 
   for (uint32_t tile = 0, key = task.keys.begin; key < task.keys.end; ++tile, key += kTileKeys) {
     ValuePieces<S> values = {};
-    const bool has_row[2] = {
-        is_row(w.keys.offsets[first_key_of(lane)]), is_row(w.keys.offsets[first_key_of(lane) + 1])};
+    const bool has_row[2] = {is_row(w.keys.offsets[row]), is_row(w.keys.offsets[row + 1])};
     if (!S::kFetchesAhead) {
-      fetch_keys<S>(keys, w, a, lane, 0);
+      fetch_keys<S>(keys, w, a.k_pool, lane, row, 0);
     }
     if (S::kHasRoomForBoth) {
       fetch_values<S>(values, for_tile(w, tile), a, lane, 0);
@@ -143,7 +148,13 @@ MF_FUNC void take_tiles(
     if (!S::kIsWide) {
       next = look_up_key(b.indices, a, task, key + kTileKeys + own);
     }
-    Scores<S> scores = multiply_keys<S>(keys, w, a, lane);
+    Scores<S> scores = {};
+    multiply_keys<S>(scores, keys, w, a, a.k_pool, lane, row);
+    if (has_qv) {
+      const Workspace<typename S::T> second = for_qv(for_tile(w, tile));
+      fetch_keys<S>(keys, second, a.v_pool, lane, offset_index_across(row), 0);
+      multiply_keys<S>(scores, keys, second, a, a.v_pool, lane, offset_index_across(row));
+    }
     if (!S::kHasRoomForBoth) {
       fetch_values<S>(values, for_tile(w, tile), a, lane, 0);
     }
@@ -162,7 +173,7 @@ MF_FUNC void take_tiles(
     }
     synchronize_threadgroup();
     if (S::kFetchesAhead) {
-      fetch_keys<S>(keys, w, a, lane, 0);
+      fetch_keys<S>(keys, w, a.k_pool, lane, row, 0);
     }
     add_values<S>(state, values, for_tile(w, tile), a, lane);
   }

@@ -18,14 +18,14 @@ constexpr uint32_t kAnyOptions = ~0u;
 template <typename S>
 constexpr uint32_t kFullSize = S::kFeatures * kSimdWidth;
 
-template <typename S, uint32_t kBits, bool kFull>
+template <typename S, uint32_t kBits, bool kFull, bool kHasQv = false>
 __global__ void __launch_bounds__(kAttendThreads, kResident<S>) attend(
     const __grid_constant__ Buffers<typename S::T> buffers,
     const __grid_constant__ Args args,
     Options options) {
   extern __shared__ uint4 memory[];
   if (kBits != kAnyOptions) {
-    options = {kBits, kBits, true, true, false, options.k_size, options.v_size};
+    options = {kBits, kBits, true, true, false, options.k_size, options.v_size, kHasQv};
   }
   if (kFull) {
     options.k_size = options.v_size = kFullSize<S>;
@@ -46,6 +46,11 @@ template <typename S>
 const void* choose_instance(const Options& o) {
   if constexpr (S::T::kWidth == 8) {
     const bool usual = o.k_bits == o.v_bits && o.k_is_whole && o.v_is_whole && !o.capped;
+    if constexpr (S::kFeatures == 16) {
+      if (usual && o.k_bits == 0 && o.has_qv) {
+        return host_symbol(attend<S, 0, false, true>);
+      }
+    }
     [[maybe_unused]] const bool full =
         usual && o.k_size == kFullSize<S> && o.v_size == kFullSize<S>;
     if constexpr (S::kFeatures <= 4 && S::kFragments <= 2) {
@@ -58,7 +63,7 @@ const void* choose_instance(const Options& o) {
         return host_symbol(attend<S, 0, true>);
       }
     }
-    if (usual && o.k_bits == 0) {
+    if (usual && o.k_bits == 0 && !o.has_qv) {
       return host_symbol(attend<S, 0, false>);
     }
   }

@@ -9,6 +9,7 @@
   X(attend, const device uint8_t, kv_starts, attention::kKvStarts, indices.kv_starts)       \
   X(attend, const device uint8_t, block_table, attention::kBlockTable, indices.block_table) \
   X(attend, const device Bits, q, attention::kQ, q)                                         \
+  X(attend, const device Bits, qv, attention::kQv, qv)                                      \
   X(attend, const device Bits, sinks, attention::kSinks, sinks)                             \
   X(attend, const device Bits, k_pool, attention::kKPool, k_pool.rows)                      \
   X(attend, const device Bits, k_scales, attention::kKScales, k_pool.scales)                \
@@ -33,7 +34,7 @@ template <typename T, typename Bits, int kFeatures, int kColumns>
   attention::Buffers<T> buffers;
   MF_ATTENTION_BUFFERS(MF_COLLECT)
   const attention::Options options = {
-      constant_0, constant_1, constant_2, constant_3, constant_4, constant_5, constant_6};
+      constant_0, constant_1, constant_2, constant_3, constant_4, constant_5, constant_6, constant_7};
   attention::attend_thread<attention::Shape<T, kFeatures, kColumns>>(
       buffers, args, options, group, simdgroup * kSimdWidth + lane, memory);
 }

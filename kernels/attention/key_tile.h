@@ -31,6 +31,7 @@ struct Shape {
     kIsWide = kFragments == 8,
     // Both have the registers to fetch K a tile ahead.
     kFetchesAhead = kHasRoomForBoth || kIsWide,
+    kTakesQv = kFeatures >= uint32_t(kFewestFeaturesWithQv),
   };
 };
 
@@ -49,9 +50,19 @@ struct Workspace {
   MF_SHARED Range* seen;      // The keys that each column sees.
   MF_SHARED uint32_t* votes;  // From each SIMD group.
   MF_SHARED uint4* queries;   // An operand for every 32 features.
+  MF_SHARED uint4* qv;        // The same.
   RowReader<T> keys;
   RowReader<T> values;
 };
+
+// The workspace in which qv and V stand for the queries and K. The rows will be read once more.
+template <typename T>
+MF_FUNC Workspace<T> for_qv(Workspace<T> w) {
+  w.queries = w.qv;
+  w.keys = w.values;
+  w.keys.streams = false;
+  return w;
+}
 
 template <typename T>
 MF_FUNC uint32_t operands_of(Workspace<T> w) {
@@ -104,23 +115,30 @@ MF_FUNC Operand operand_at(MF_SHARED uint4* memory, const MF_CONSTANT Args& a, u
   return columns_from<typename S::T>(first, index * first.columns);
 }
 
+// `row` is where the offsets of the lane's two keys are.
 template <typename S>
 MF_FUNC void fetch_keys(
     MF_THREAD Keys<S>& keys,
     Workspace<typename S::T> w,
-    const MF_CONSTANT Args& a,
+    const MF_CONSTANT PoolArgs& pool,
     Lane lane,
+    uint32_t row,
     uint32_t first) {
-  fetch_along(keys.of[0], w.keys, a.k_pool, first_key_of(lane), first, lane.coord);
-  fetch_along(keys.of[1], w.keys, a.k_pool, first_key_of(lane) + 1, first, lane.coord);
+  fetch_along(keys.of[0], w.keys, pool, row, first, lane.coord);
+  fetch_along(keys.of[1], w.keys, pool, row + 1, first, lane.coord);
 }
 
-// The keys' first features have been fetched.
+// Adds the products to `scores`. The keys' first features have been fetched.
 template <typename S>
-MF_FUNC Scores<S> multiply_keys(
-    MF_THREAD Keys<S>& keys, Workspace<typename S::T> w, const MF_CONSTANT Args& a, Lane lane) {
+MF_FUNC void multiply_keys(
+    MF_THREAD Scores<S>& scores,
+    MF_THREAD Keys<S>& keys,
+    Workspace<typename S::T> w,
+    const MF_CONSTANT Args& a,
+    const MF_CONSTANT PoolArgs& pool,
+    Lane lane,
+    uint32_t row) {
   typedef typename S::T T;
-  Scores<S> scores = {};
   MF_NO_UNROLL
   for (uint32_t first = 0;;) {
     MF_UNROLL
@@ -140,9 +158,9 @@ MF_FUNC Scores<S> multiply_keys(
     }
     first += AlongRow<T>::kFeatures;
     if (first >= w.keys.size) {
-      return scores;
+      return;
     }
-    fetch_keys<S>(keys, w, a, lane, first);
+    fetch_keys<S>(keys, w, pool, lane, row, first);
   }
 }
 

@@ -84,9 +84,9 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   if (queries > 0 && queries <= kFewQueries &&
       tiles > larger(queries * kFewestTiles, kUnsplitTiles)) {
     uint32_t each = queries * a.splitting.stretch *
-        smaller(larger(divide_up(tiles, kUsualSpans), kFewestTiles), kUsualTiles);
+        smaller(larger(divide_up(tiles, kUsualSpans), kFewestTiles), a.splitting.usual_tiles);
     // The test spares a short sequence two divisions.
-    if (tiles > kUsualTiles * a.splitting.most_spans) {
+    if (tiles > a.splitting.usual_tiles * a.splitting.most_spans) {
       const uint32_t most =
           a.splitting.most_spans * kQueriesWithAllSpans / larger(queries, kQueriesWithAllSpans);
       each = larger(each, divide_up(tiles, most));
@@ -218,8 +218,8 @@ MF_FUNC uint32_t output_row(const MF_CONSTANT Args& a, Sequence sequence, Column
   return (sequence.first_row + column.query) * a.kv_heads.value * a.group.value + column.head;
 }
 
-MF_FUNC int64_t query_offset(const MF_CONSTANT Args& a, Sequence sequence, Column column) {
-  return (sequence.first_row + column.query) * a.q_token + column.head * a.q_head;
+MF_FUNC int64_t query_offset(const MF_CONSTANT QueryArgs& q, Sequence sequence, Column column) {
+  return (sequence.first_row + column.query) * q.token + column.head * q.head;
 }
 
 MF_FUNC int64_t

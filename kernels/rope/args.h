@@ -25,7 +25,7 @@ enum AngleSource : uint32_t {
 // What the kernel is specialised for.
 struct Options {
   uint32_t access;  // An Access.
-  uint32_t norm;
+  uint32_t norm;    // Some part has a norm, or a bias.
   uint32_t quantize;
   uint32_t traditional;
   uint32_t locator;  // A Locator.
@@ -93,6 +93,7 @@ struct Part {
   int64_t out_sequence;
   int64_t out_token;
   int64_t out_head;
+  Weights bias;  // Of the projection, for each feature of each head. The sum is rounded.
   Weights norm;
   PoolArgs pool;
 };
@@ -107,7 +108,7 @@ struct RopeArgs {
   Part parts[kParts];
   Axes sequences;
 };
-static_assert(sizeof(RopeArgs) == 1240, "host and device must agree");
+static_assert(sizeof(RopeArgs) == 1288, "host and device must agree");
 
 // Binding indices, in the order of RopeBuffers' pointers. Inputs come first.
 enum RopeBuffer : uint32_t {
@@ -123,6 +124,9 @@ enum RopeBuffer : uint32_t {
   kV,
   kQNorm,
   kKNorm,
+  kQBias,
+  kKBias,
+  kVBias,
   kKPool,
   kKScales,
   kKBiases,
@@ -152,6 +156,9 @@ struct RopeBuffers {
   const MF_DEVICE typename T::Bits* v;
   const MF_DEVICE typename T::Bits* q_norm;
   const MF_DEVICE typename T::Bits* k_norm;
+  const MF_DEVICE typename T::Bits* q_bias;
+  const MF_DEVICE typename T::Bits* k_bias;
+  const MF_DEVICE typename T::Bits* v_bias;
   PoolBuffers<T> k_pool;
   PoolBuffers<T> v_pool;
   MF_DEVICE typename T::Bits* q_out;

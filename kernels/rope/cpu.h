@@ -137,18 +137,28 @@ MF_FUNC void rotate_head(Row<T> out, In in, const Part& part, const TokenAngles&
 }
 
 template <typename T>
+MF_FUNC Row<T> add_rows(Row<T> sum, Row<T> x, Row<T> y, uint32_t size) {
+  for_blocks(size, x.stride == 1 && y.stride == 1, [=](uint32_t at, auto count) {
+    const Block a = x.load(at, count), b = y.load(at, count);
+    sum.store(at, count, {a.even + b.even, a.odd + b.odd});
+  });
+  return sum;
+}
+
+template <typename T>
 void rotate_tokens(
     const RopeBuffers<T>& b, const RopeArgs& a, Options options, uint32_t begin, uint32_t end) {
   using Bits = typename T::Bits;
   const Bits* inputs[] = {b.q, b.k, b.v};
   const Bits* norms[] = {b.q_norm, b.k_norm};
+  const Bits* biases[] = {b.q_bias, b.k_bias, b.v_bias};
   Bits* outputs[] = {b.q_out, b.k_out, nullptr};
   const PoolBuffers<T> pools[] = {{}, b.k_pool, b.v_pool};
 
   TokenAngles angles(a, options, b.indices, b.angles);
   const uint32_t size = options.norm || options.quantize ? a.parts[kPartK].size : 0;
   const Scratch<uint32_t> gains(2 * (size + kBlock));
-  const Scratch<Bits> rotated(size);
+  const Scratch<Bits> rotated(size), biased(options.norm ? larger(size, a.parts[kPartV].size) : 0);
   for (uint32_t which : {kPartQ, kPartK}) {
     widen_weights<T>(&gains[which * (size + kBlock)], norms[which], a.parts[which].norm, 0, size);
   }
@@ -169,7 +179,11 @@ void rotate_tokens(
           inputs[which] + offset_of(a.sequences, which, sequence) + index * part.in_token;
       const int64_t out_at = sequence * part.out_sequence + index * part.out_token;
       for (uint32_t head = 0; head < part.heads; ++head) {
-        const Row<T> in(first + head * part.in_head, part.in_feature);
+        Row<T> in(first + head * part.in_head, part.in_feature);
+        if (part.bias.type != kNoWeights) {
+          const Row<T> bias(biases[which], part.bias.stride);
+          in = add_rows({biased.data(), 1}, in, bias.from(head * part.size), part.size);
+        }
         const bool plain_pool = written && part.pool.bits == 0;
         const Row<T> slot(
             plain_pool ? pools[which].rows + row_offset(part.pool.rows, place, head) : nullptr,

@@ -103,6 +103,37 @@ MF_FUNC void load_heads(
   }
 }
 
+template <typename T>
+MF_FUNC void add_bias(
+    MF_THREAD Share* shares,
+    const MF_THREAD RopeBuffers<T>& b,
+    const MF_CONSTANT Part& part,
+    Options options,
+    const MF_THREAD Item& item) {
+  const MF_DEVICE typename T::Bits* bias = item.which == kPartQ ? b.q_bias
+      : item.which == kPartK                                    ? b.k_bias
+                                                                : b.v_bias;
+  const int64_t stride = feature_stride(part.bias.stride, options.access);
+  MF_UNROLL
+  for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
+    const int64_t head = int64_t(item.head + h * part.bundles.value) * part.size;
+    MF_UNROLL
+    for (uint32_t c = 0; c < 2; ++c) {
+      if (item.has[h]) {
+        const Values<T> own = unpack<T>(load<T>(
+            bias + (head + item.lane.first[c]) * stride, stride, item.lane.count[c],
+            options.access));
+        Values<T> x = unpack<T>(shares[h].chunks[c]);
+        MF_UNROLL
+        for (uint32_t i = 0; i < T::kWidth; ++i) {
+          x.at[i] += own.at[i];
+        }
+        shares[h].chunks[c] = pack<T>(x);
+      }
+    }
+  }
+}
+
 // Adds each whole head's squares to `squares`. Every thread of the threadgroup has to call it.
 template <typename T>
 MF_FUNC void sum_squares(
@@ -252,6 +283,7 @@ MF_FUNC void rope_thread(
   }
   const uint32_t which = part_of(a, group);
   const MF_CONSTANT Part& part = a.parts[which];
+  const bool has_bias = options.norm && part.bias.type != kNoWeights;
   options.norm = options.norm && part.norm.type != kNoWeights;
   options.quantize = options.quantize && part.pool.bits != 0;
 
@@ -277,6 +309,9 @@ MF_FUNC void rope_thread(
     angles = angles_of<T>(b, a, part, options, item.lane, rates, item.index, token.position);
   }
 
+  if (has_bias) {
+    add_bias<T>(shares, b, part, options, item);
+  }
   const Cells cells = find_cells(memory, a, item, tid);
   float squares[kMaxHeadsPerThread] = {};
   if (options.norm) {

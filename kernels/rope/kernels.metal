@@ -16,6 +16,9 @@
   X(rope, const device Bits, v, rope::kV, v)                                         \
   X(rope, const device Bits, q_norm, rope::kQNorm, q_norm)                           \
   X(rope, const device Bits, k_norm, rope::kKNorm, k_norm)                           \
+  X(rope, const device Bits, q_bias, rope::kQBias, q_bias)                           \
+  X(rope, const device Bits, k_bias, rope::kKBias, k_bias)                           \
+  X(rope, const device Bits, v_bias, rope::kVBias, v_bias)                           \
   X(rope, device Bits, k_pool, rope::kKPool, k_pool.rows)                            \
   X(rope, device Bits, k_scales, rope::kKScales, k_pool.scales)                      \
   X(rope, device Bits, k_biases, rope::kKBiases, k_pool.biases)                      \

@@ -25,6 +25,7 @@ def paged_attention(
     arg14: object | None,
     arg15: object | None,
     arg16: object | None,
+    arg17: object | None,
     /,
 ) -> object: ...
 def copy_blocks(
@@ -175,6 +176,9 @@ def rope_cache(
     arg9: object | None,
     arg10: object | None,
     arg11: float | None,
+    arg12: object | None,
+    arg13: object | None,
+    arg14: object | None,
     /,
 ) -> tuple[mlx.core.array, Any, Any]: ...
 def write_slots(

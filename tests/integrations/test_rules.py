@@ -98,6 +98,29 @@ def test_model_with_its_own_names_and_cache_and_a_bare_rope_fuses(backend):
     assert_close(got, run(Net())[0])
 
 
+def biased(shape):
+    """The projections add such a bias in a node of its own, as quantized ones do."""
+    model = Net()
+    for mixer in model.stack:
+        for index, own in enumerate(mixer.ins):
+            bias = normal(*shape(len(own.weight)), seed=index)
+            mixer.ins[index] = nn.Sequential(own, lambda x, bias=bias: x + bias)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("shape", "folds"),
+    [(lambda n: [n], True), (lambda n: [1], False), (lambda n: [1, n], False)],
+    ids=["for each feature", "one for all", "two axes"],
+)
+def test_bias_of_a_projection_joins_the_fused_op(backend, shape, folds):
+    accelerate(model := biased(shape))
+    got, graph = run(model)
+    assert graph.count("RopeCache") == 2
+    assert graph.count("Add") - run(Net(depth=0))[1].count("Add") == (2 if folds else 8)
+    assert_close(got, run(biased(shape))[0])
+
+
 def norm_over(x, axis, eps=1e-2, root=mx.rsqrt):
     return x * root(x.square().mean(axis, keepdims=True) + eps)
 

@@ -25,7 +25,7 @@ COPY = {"pools": [POOL, zeros((5, 8))], "sources": array([0, 1]), "targets": arr
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *((name, [1, 2]) for name in (*ATTENTION, "sinks", "kv_starts")),
+        *((name, [1, 2]) for name in (*ATTENTION, "qv", "sinks", "kv_starts")),
         ("kv_lens", None),
         ("scale", array(1.0)),
         ("causal", 1),
@@ -82,6 +82,9 @@ def test_wrong_type_is_named(name, value):
         ({"block_table": None, "k_pool": POOL[0], "v_pool": POOL[0]}, "block_table must list"),
         ({"kv_starts": array([0])}, r"kv_starts must have shape \(2\)"),
         ({"kv_starts": array([0, 0], mx.int16)}, "kv_starts must be int32"),
+        ({"qv": zeros((3, 256))}, r"qv must have shape \[tokens, heads, head size of v_pool\]"),
+        ({"qv": zeros((3, 2, 64))}, r"qv must have shape \(3,4,64\), as the output has"),
+        ({"qv": zeros((3, 4, 64), mx.float16)}, "qv must be float32, as q is"),
         ({"sinks": zeros(2)}, r"sinks must have shape \(4\)"),
         ({"sinks": zeros(4, mx.float16)}, "sinks must be float32 or the dtype of q"),
         ({"scale": math.nan}, "scale must be finite"),

@@ -3,6 +3,7 @@
 // Stock attention is one node on some devices and a dozen on others, and building it would cost a
 // step as much as ours does. So this rule answers the call itself.
 #include "csrc/accelerate/paged/cache.h"
+#include "csrc/accelerate/rules/latent.h"
 #include "csrc/accelerate/rules/masks.h"
 #include "csrc/ops/attention/primitive.h"
 #include "csrc/paged/arguments.h"
@@ -44,16 +45,20 @@ struct DenseBatch {
 };
 
 // paged_attention on [B, H, L, D] queries. Each reshape is a view, but for several prompts.
-mx::array attend_heads(Call call, Operands arrays, const mx::array& q, mx::Stream s) {
+mx::array attend_heads(Call call, Operands arrays, mx::Stream s) {
+  const mx::array& q = *arrays[kQ];
   const int sequences = q.shape(0), heads = q.shape(1), queries = q.shape(2);
   if (queries == 1) {
     call.has_token_axis = true;
-    arrays[kQ] = &q;
     return paged_attention(call, arrays, s)[0];
   }
-  const mx::array tokens =
-      mx::reshape(mx::swapaxes(q, 1, 2, s), {sequences * queries, heads, q.shape(3)}, s);
-  arrays[kQ] = &tokens;
+  std::optional<mx::array> tokens[2];
+  for (const Buffer which : {kQ, kQv}) {
+    if (const mx::array* x = arrays[which]) {
+      arrays[which] =
+          &tokens[which == kQv].emplace(mx::flatten(mx::swapaxes(*x, 1, 2, s), 0, 1, s));
+    }
+  }
   const mx::array out = paged_attention(call, arrays, s)[0];
   return mx::swapaxes(mx::reshape(out, {sequences, queries, heads, out.shape(2)}, s), 1, 2, s);
 }
@@ -72,6 +77,14 @@ mx::array attend_in_place(const PythonCall& stock, const PagedKeys& paged, Pool 
   return mx::depends({nb::cast<mx::array>(out)}, {paged.table})[0];
 }
 
+// Null unless the two are the gathers of one step of a paged cache.
+const PagedKeys* paged_keys(const mx::array& k, const mx::array& v) {
+  const auto k_source = blocks::Gathered::match(k), v_source = blocks::Gathered::match(v);
+  return k_source && v_source && k_source->columns == v_source->columns
+      ? dynamic_cast<const PagedKeys*>(k_source->columns)
+      : nullptr;
+}
+
 // The arguments of stock attention. Keys and values are arrays, or quantized triples.
 using Given = std::array<nb::handle, 11>;
 
@@ -84,16 +97,36 @@ std::optional<mx::array> attend(Step& step, const PythonCall& stock, const Given
     step.declined(kAttention, why);
     return std::nullopt;
   };
-  const mx::array& q = read.array("queries", q_given);
+  const mx::array& whole_q = read.array("queries", q_given);
   Pool k = read.pool("keys", k_given), v = read.pool("values", v_given);
-  if (q.ndim() != 4 || k.rows->ndim() != 4 || k.rows->shape(0) != q.shape(0) || q.size() == 0 ||
-      k.is_quantized() == bits.is_none()) {
+  if (whole_q.ndim() != 4 || k.rows->ndim() != 4 || k.rows->shape(0) != whole_q.shape(0) ||
+      whole_q.size() == 0 || k.is_quantized() == bits.is_none()) {
     return give_up("its queries and keys are not batches of heads");
   }
-  const int sequences = q.shape(0), queries = q.shape(2), keys = k.rows->shape(2);
+  const int sequences = whole_q.shape(0), queries = whole_q.shape(2), keys = k.rows->shape(2);
+  const double factor = read.real("scale", scale);
+
+  // To our op, MLA's rotary keys are K and its latents are V.
+  auto latent = Latent::match(whole_q, *k.rows, *v.rows, as_array(mask_given), factor);
+  nb::object own_mask = nb::borrow(mask_given);
+  if (latent && paged_keys(*latent->rotary_keys, *latent->latents) &&
+      latent->latents->shape(1) == 1 && latent->latents->shape(2) == keys) {
+    // For a prompt, expanding the latents takes less arithmetic.
+    if (queries > kMostQueries) {
+      return std::nullopt;
+    }
+    k.rows = latent->rotary_keys;
+    v.rows = latent->latents;
+    if (as_array(mask_given)) {
+      own_mask = latent->mask ? nb::cast(*latent->mask) : nb::none();
+    }
+  } else {
+    latent.reset();
+  }
+  const mx::array& q = latent ? *latent->rotary_queries : whole_q;
   const int kv_heads = k.rows->shape(1);
   std::optional<CausalMask> mask =
-      queries <= keys ? read_mask(step, mask_given, sequences, queries, keys) : std::nullopt;
+      queries <= keys ? read_mask(step, own_mask, sequences, queries, keys) : std::nullopt;
   if (!mask || !stream.is_none()) {
     return give_up(mask ? "it gives attention a stream" : "it has a mask of its own");
   }
@@ -107,24 +140,24 @@ std::optional<mx::array> attend(Step& step, const PythonCall& stock, const Given
   const bool is_long_prompt =
       on_gpu && queries > kMostQueries && int64_t(queries) * keys > kMostScores;
   bool is_faster = !is_long_prompt;
-  Call call = {read.real("scale", scale), mask->window, {}, true, false, false};
+  Call call = {factor, mask->window, {}, true, false, false};
   Operands arrays = {};
   arrays[kSinks] = read.optional_array("sinks", sinks);
+  const auto qv = latent ? std::optional(latent->absorbed(s)) : std::nullopt;
+  arrays[kQ] = &q;
+  arrays[kQv] = pointer_to(qv);
 
-  const auto k_source = blocks::Gathered::match(*k.rows);
-  const auto v_source = blocks::Gathered::match(*v.rows);
-  const auto* paged = k_source && v_source && k_source->columns == v_source->columns
-      ? dynamic_cast<const PagedKeys*>(k_source->columns)
-      : nullptr;
+  const PagedKeys* paged = paged_keys(*k.rows, *v.rows);
   if (paged) {
     if (id_of(mask->padding) != id_of(paged->padding) || queries != paged->tokens) {
       return give_up("its mask is not that of its cache");
     }
-    if (v_source->pool.is_quantized()) {
-      call.v_bits = 32 * v_source->pool.rows->shape(3) / v.rows->shape(3);
+    const int v_size = v.rows->shape(3);
+    k = blocks::Gathered::match(*k.rows)->pool;
+    v = blocks::Gathered::match(*v.rows)->pool;
+    if (v.is_quantized()) {
+      call.v_bits = 32 * v.rows->shape(3) / v_size;
     }
-    k = k_source->pool;
-    v = v_source->pool;
     if (is_long_prompt && paged->first_slot && !k.is_quantized() && stock.args.size() == 3) {
       return attend_in_place(stock, *paged, k, v);
     }
@@ -163,13 +196,17 @@ std::optional<mx::array> attend(Step& step, const PythonCall& stock, const Given
     arrays[rows + 1] = pool.scales;
     arrays[rows + 2] = pool.biases;
   }
-  mx::array out = attend_heads(call, arrays, q, s);
+  mx::array out = attend_heads(call, arrays, s);
   const nb::object why = step.refusal(
       kAttention, s, paged != nullptr, call.v_bits.value_or(0),
       k.is_quantized() ? q.shape(3) / k.scales->shape(3) : 0, code_of(&q), q.shape(1), kv_heads,
-      q.shape(3), out.shape(3), code_of(arrays[kSinks]), paged ? paged->window.value_or(0) : 0);
+      q.shape(3), out.shape(3), code_of(arrays[kSinks]), paged ? paged->window.value_or(0) : 0,
+      latent.has_value());
   if (!why.is_none() || !is_faster) {
     return give_up(why);
+  }
+  if (latent) {
+    out = latent->expand(out, s);
   }
   step.applied(kAttention);
   return out;

@@ -25,6 +25,30 @@ Write no_values(const Write& keys) {
   return {empty(keys.rows.shape()), {empty(keys.before[0].shape())}, {}};
 }
 
+// Heads without the bias of their projection, which a quantized one adds in a launch of its own.
+struct Unbiased {
+  Unbiased(const mx::array& given, mx::Stream stream) : heads(given) {
+    static const std::vector kSwapped = {0, 2, 1, 3};
+    if (!is_pending_transpose(given, kSwapped) || !is_pending_reshape(given.inputs()[0])) {
+      return;
+    }
+    const mx::array &split = given.inputs()[0], &sum = split.inputs()[0];
+    if (!is_pending(sum) || !is_named(sum, "Add") || sum.primitive().stream() != stream) {
+      return;
+    }
+    const mx::array& all = sum.inputs()[1];
+    const int width = given.shape(1) * given.shape(3);
+    if (is_pending(all) && is_named(all, "Broadcast") && sum.shape(-1) == width &&
+        all.inputs()[0].shape() == mx::Shape{width}) {
+      bias = &all.inputs()[0];
+      heads = mx::swapaxes(mx::reshape(sum.inputs()[0], split.shape(), stream), 1, 2, stream);
+    }
+  }
+
+  mx::array heads;
+  const mx::array* bias = nullptr;
+};
+
 bool decline(const Step& step, const auto& why) {
   step.declined(kRopeCache, why);
   return false;
@@ -42,13 +66,16 @@ bool replace(
   const Pool pool = pool_of(keys.before);
   const float eps = query.norm ? query.norm->eps : key.norm ? key.norm->eps : 0;
   const rope::Norms norms = {query.weight(), key.weight(), eps};
-  const mx::array& q = query.source;
+  const Unbiased parts[] = {
+      {query.source, key.stream}, {key.source, key.stream}, {values.rows, key.stream}};
+  const rope::Biases biases = {parts[0].bias, parts[1].bias, parts[2].bias};
+  const mx::array& q = parts[0].heads;
   Arrays put;
   try {
     put = rope::rope_cache(
-        q, {key.source, values.rows, pool, pool_of(values.before), !keys.slots},
+        q, {parts[1].heads, parts[2].heads, pool, pool_of(values.before), !keys.slots},
         {key.call.first_position, pointer_to(key.call.offsets)},
-        {keys.index, pointer_to(keys.slots)}, key.rotary, norms, key.stream);
+        {keys.index, pointer_to(keys.slots)}, key.rotary, norms, biases, key.stream);
   } catch (const std::invalid_argument&) {
     return decline(step, "the fused op does not take the shapes or the dtypes of its arrays");
   }
@@ -58,7 +85,7 @@ bool replace(
   const nb::object why = step.refusal(
       kRopeCache, key.stream, keys.slots.has_value(), bits, group_size, code_of(&q), q.shape(1),
       keys.rows.shape(1), q.shape(3), values.rows.shape(3), r.dims, r.traditional,
-      r.args.cos_factor != 1, code_of(norms.q), code_of(norms.k));
+      r.args.cos_factor != 1, biases != rope::Biases(), code_of(norms.q), code_of(norms.k));
   if (!why.is_none()) {
     return decline(step, why);
   }

@@ -102,7 +102,8 @@ int check_pools(const Call& call, const Operands& arrays) {
         kOp, "q must have a multiple of the ", heads, " heads that k_pool has with layout ",
         call.heads_first ? "HND" : "NHD", ", but got shape ", q.shape());
   }
-  const int64_t size = value_size(call, k, v, q.shape(2));
+  const mx::array* qv = arrays[kQv];
+  const int64_t size = value_size(call, k, v, qv ? qv->shape(2) : q.shape(2));
   check_head_size("v_pool", size);
   check_pool(
       rules, v, {"v_pool", "v_pool's scales", "v_pool's biases"},
@@ -142,7 +143,16 @@ mx::Shape check_call(const Call& call, const Operands& arrays) {
     refuse(kOp, "q must have at most ", kMaxHeads, " heads, but got shape ", q.shape());
   }
   check_size(kOp, "q", q.shape(), kLog2MaxElements);
+  const mx::array* qv = arrays[kQv];
+  if (qv) {
+    check_rank(kOp, "qv", *qv, 3, "[tokens, heads, head size of v_pool]");
+    check_head_size("qv", qv->shape(2));
+    check_dtype(kOp, "qv", *qv, "q", q.dtype());
+  }
   const int size = check_pools(call, arrays);
+  if (qv) {
+    check_shape(kOp, "qv", *qv, {q.shape(0), q.shape(1), size}, "as the output has");
+  }
   check_batch(arrays);
   if (const mx::array* sinks = arrays[kSinks]) {
     check_weights_dtype(kOp, "sinks", *sinks, "q", q.dtype());

@@ -20,7 +20,7 @@ struct Call {
   bool returns_lse;
   std::optional<int64_t> v_bits = {};
   std::optional<int64_t> v_group_size = {};
-  bool has_token_axis = false;  // Q and the output are [B, H, 1, D], as a model has them.
+  bool has_token_axis = false;  // Q, qv and the output are [B, H, 1, D], as a model has them.
 
   bool operator==(const Call&) const = default;
 };

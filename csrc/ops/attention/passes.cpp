@@ -43,7 +43,8 @@ uint32_t unlimited_spans(const Args& a, uint32_t queries) {
     return 1;
   }
   const uint32_t while_growing = std::min<uint32_t>(ceil_div(tiles, kFewestTiles), kUsualSpans);
-  return ceil_div(std::max(while_growing, ceil_div(tiles, kUsualTiles)), a.splitting.stretch);
+  const Splitting& s = a.splitting;
+  return ceil_div(std::max(while_growing, ceil_div(tiles, s.usual_tiles)), s.stretch);
 }
 
 uint32_t most_spans(const Args& a, uint32_t queries) {
@@ -64,8 +65,11 @@ uint32_t plan_splitting(Args& a, const Backend& backend) {
   const uint32_t to_fill = kTasksPerCore * cores_to_fill(backend) / tasks_in_span;
   const uint32_t planned = std::max<uint32_t>(to_fill, kFewQueries);
   s.most_spans = std::max<uint32_t>(forced_or(tuning().most_spans, planned), kUsualSpans);
-  // With many columns or short rows, starting a task costs more against what its tiles read.
-  s.stretch = a.group.value > 8 || a.k_size + a.v_size <= 128 ? 2 : 1;
+  // With many columns or short rows, starting a task costs more against what its tiles read. But
+  // a tile of MLA's one wide head takes several times as long, and no other head fills the GPU.
+  const bool is_one_wide_head = a.kv_heads.value == 1 && a.v_size > 256;
+  s.usual_tiles = is_one_wide_head ? 4 : 8;
+  s.stretch = !is_one_wide_head && (a.group.value > 8 || a.k_size + a.v_size <= 128) ? 2 : 1;
   s.pitch = ceil_div(a.v_size, 8) * 8 + 4;
 
   const Batch& batch = a.batch;
@@ -94,7 +98,9 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
   at.votes = take(kSimdgroups * sizeof(uint32_t));
   at.k_offsets = take((a.k_pool.bits ? 3 : 1) * kTileKeys * sizeof(int64_t));
   at.v_offsets = take((a.v_pool.bits ? 3 : 1) * 2 * kTileKeys * sizeof(int64_t));
-  at.queries = take(stored * query_operands(a.k_size, a.k_pool.bits, itemsize) * 32 * itemsize);
+  const uint32_t operand = stored * 32 * itemsize;
+  at.queries = take(query_operands(a.k_size, a.k_pool.bits, itemsize) * operand);
+  at.qv = take(a.has_qv ? query_operands(a.v_size, a.v_pool.bits, itemsize) * operand : 0);
   return chunks * kChunkBytes;
 }
 
@@ -102,7 +108,8 @@ uint32_t lay_out(Layout& at, const Args& a, uint32_t columns, uint32_t stored, u
 void choose_shape(
     Pass& pass, const Args& a, uint32_t wanted, uint32_t itemsize, const Backend& backend) {
   const uint32_t left = std::min(a.v_size - pass.partition.first_feature, kMostFeatures);
-  const uint32_t features = std::max(std::bit_ceil(ceil_div(left, kSimdWidth)), 2u);
+  const uint32_t features = std::max(
+      std::bit_ceil(ceil_div(left, kSimdWidth)), a.has_qv ? uint32_t(kFewestFeaturesWithQv) : 2u);
   // The runs of float32 take twice the registers.
   const uint32_t registers = itemsize == 4 ? 128 : backend.max_registers();
   for (const KernelShape& shape : kShapes) {

@@ -15,6 +15,10 @@ bool has_whole_rows(const mx::array& x, uint32_t head_size, const Backend& backe
   return alignment.access() == kWhole && head_size % 8 == 0;
 }
 
+QueryArgs describe_queries(const mx::array& q, const Backend& backend) {
+  return {q.strides(0), q.strides(1), q.strides(2), has_whole_rows(q, q.shape(2), backend), 0};
+}
+
 Batch describe_batch(const Call& call, const Operands& arrays) {
   const PoolAxes axes(*arrays[kKPool], call.heads_first);
   Batch batch = {};
@@ -49,15 +53,14 @@ Plan plan_attention(const Call& call, const Operands& arrays, const Backend& bac
   a.v_size = arrays[kOut]->shape(2);
   a.k_pool = describe_pool(pool_in(arrays, kKPool), call.heads_first, a.k_size);
   a.v_pool = describe_pool(pool_in(arrays, kVPool), call.heads_first, a.v_size);
-  a.q_token = q.strides(0);
-  a.q_head = q.strides(1);
-  a.q_feature = q.strides(2);
-  a.q_is_whole = has_whole_rows(q, a.k_size, backend);
+  a.q = describe_queries(q, backend);
+  a.has_qv = arrays[kQv] != nullptr;
+  a.qv = a.has_qv ? describe_queries(*arrays[kQv], backend) : QueryArgs();
   a.sinks = weights_of(arrays[kSinks]);
   a.kv_heads = divisor(k_rows.shape(PoolAxes(k_rows, call.heads_first).head));
   a.group = divisor(q.shape(1) / a.kv_heads.value);
   a.has_lse = call.returns_lse;
-  const double scale = call.scale.value_or(1 / std::sqrt(double(a.k_size)));
+  const double scale = call.scale.value_or(1 / std::sqrt(double(a.k_size + a.has_qv * a.v_size)));
   a.scale = float(call.softcap ? scale / *call.softcap : scale * std::numbers::log2e);
   a.cap = float(call.softcap.value_or(0) * std::numbers::log2e);
   plan.options = {
@@ -67,7 +70,8 @@ Plan plan_attention(const Call& call, const Operands& arrays, const Backend& bac
       has_whole_rows(*arrays[kVPool], a.v_size, backend),
       call.softcap.has_value(),
       a.k_size,
-      a.v_size};
+      a.v_size,
+      a.has_qv};
   plan_passes(plan, uint32_t(q.itemsize()), backend);
   return plan;
 }

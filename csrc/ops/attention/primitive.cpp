@@ -11,6 +11,17 @@ namespace {
 static_assert(kBuffers <= kMaxBindings);
 static_assert(sizeof(Buffers<Float32>) == kBuffers * sizeof(void*));
 
+using Views = std::array<std::optional<mx::array>, 3>;
+
+void drop_token_axes(Operands& arrays, Views& views) {
+  auto view = views.begin();
+  for (const Buffer which : {kQ, kQv, kOut}) {
+    if (arrays[which]) {
+      arrays[which] = &(view++)->emplace(without_token_axis(*arrays[which]));
+    }
+  }
+}
+
 // Inputs: the call's arrays, in the order of Buffer.
 class PagedAttention : public ForwardOnly<FusedPrimitive> {
  public:
@@ -27,9 +38,10 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
     Operands arrays = by_buffer(inputs);
     if (call_.has_token_axis) {
-      const mx::array q = without_token_axis(*arrays[kQ]);
-      arrays[kQ] = &q;
-      return {{q.shape(0), q.shape(1), 1, check_call(call_, arrays)[2]}};
+      Views views;
+      drop_token_axes(arrays, views);
+      const mx::Shape shape = check_call(call_, arrays);
+      return {{shape[0], shape[1], 1, shape[2]}};
     }
     std::vector<mx::Shape> shapes = {check_call(call_, arrays)};
     if (call_.returns_lse) {
@@ -57,10 +69,9 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
     if (outputs[0].size() == 0) {
       return;
     }
-    std::optional<mx::array> q, out;
+    Views views;
     if (call_.has_token_axis) {
-      arrays[kQ] = &q.emplace(without_token_axis(*arrays[kQ]));
-      arrays[kOut] = &out.emplace(without_token_axis(outputs[0]));
+      drop_token_axes(arrays, views);
     }
     Plan plan = plan_attention(call_, arrays, backend);
     std::optional<mx::array> partials;

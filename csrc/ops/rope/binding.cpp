@@ -136,7 +136,10 @@ Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
     const Rotary& rotary,
     Any q_norm,
     Any k_norm,
-    double norm_eps) {
+    double norm_eps,
+    Any q_bias,
+    Any k_bias,
+    Any v_bias) {
   const PoolArguments read("accelerate");
   const Destination destination = {index, read.optional_array("slots", slots)};
   const Update update = {
@@ -145,6 +148,8 @@ Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
   Results out(rope_cache(
       read.array("q", q), update, read_offset(read, offset), destination, rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
+      {read.optional_array("q_bias", q_bias), read.optional_array("k_bias", k_bias),
+       read.optional_array("v_bias", v_bias)},
       read.stream(nb::none())));
   return out.tuple(
       {out.array(), out.pool(update.k_pool.is_quantized()),

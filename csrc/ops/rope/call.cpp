@@ -34,6 +34,10 @@ const char* RopeCall::name(RopeBuffer buffer) const {
       return "q_norm";
     case kKNorm:
       return "k_norm";
+    case kQBias:
+    case kKBias:
+    case kVBias:
+      return "a projection's bias";
     case kKPool:
       return ragged ? "k_cache" : "k_pool";
     case kKScales:

@@ -25,6 +25,7 @@ class Checker {
     check_inputs();
     check_rotation();
     check_norms();
+    check_biases();
     if (arrays_[kKPool]) {
       check_pools();
     }
@@ -106,6 +107,16 @@ class Checker {
         check_shape(op_, call_.name(buffer), *weights, {head_size()}, "the head size");
         check_weights_dtype(op_, call_.name(buffer), *weights, lead_name_, lead_.dtype());
         check_shared_head(call_.name(buffer), head_size());
+      }
+    }
+  }
+
+  void check_biases() const {
+    for (const auto& [input, buffer] : {std::pair(kQ, kQBias), {kK, kKBias}, {kV, kVBias}}) {
+      if (const mx::array* bias = arrays_[buffer]) {
+        const mx::Shape shape = {arrays_[input]->shape(1) * arrays_[input]->shape(-1)};
+        check_shape(op_, call_.name(buffer), *bias, shape, "the heads times their size");
+        check_dtype(op_, call_.name(buffer), *bias, lead_name_, lead_.dtype());
       }
     }
   }

@@ -174,10 +174,12 @@ Arrays rope_cache(
     Destination destination,
     const Rotary& rotary,
     const Norms& norms,
+    const Biases& biases,
     mx::Stream stream) {
   Builder builder(RopeOp::rope_cache, rotary);
   builder.call.first_index = destination.index;
   builder.arrays[kSlots] = destination.slots;
+  std::ranges::copy(biases, &builder.arrays[kQBias]);
   builder.arrays[kQ] = &q;
   builder.add(offset);
   builder.add(update);

@@ -82,6 +82,9 @@ struct Destination {
   const mx::array* slots = nullptr;
 };
 
+// Those of the projections of Q, K and V, which are added first.
+using Biases = std::array<const mx::array*, 3>;
+
 // For accelerate. Returns q_rot and the arrays of the caches. Pools are written in place. A dense
 // cache is a value, as under a stock assignment: it is copied if anything else can still read it.
 Arrays rope_cache(
@@ -91,6 +94,7 @@ Arrays rope_cache(
     Destination destination,
     const Rotary& rotary,
     const Norms& norms,
+    const Biases& biases,
     mx::Stream stream);
 
 // The write of rope_cache alone. Returns the arrays of the pools.

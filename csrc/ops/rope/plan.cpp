@@ -23,11 +23,14 @@ struct PartBindings {
   RopeBuffer in;
   RopeBuffer out;
   RopeBuffer norm;
+  RopeBuffer bias;
   const PoolBindings* pool;
 };
 constexpr RopeBuffer kNone = kRopeBuffers;
 constexpr PartBindings kPartBindings[kParts] = {
-    {kQ, kQOut, kQNorm, nullptr}, {kK, kKOut, kKNorm, &kPools[0]}, {kV, kNone, kNone, &kPools[1]}};
+    {kQ, kQOut, kQNorm, kQBias, nullptr},
+    {kK, kKOut, kKNorm, kKBias, &kPools[0]},
+    {kV, kNone, kNone, kVBias, &kPools[1]}};
 
 // Which axis of an input is which. The axes before `first_inner` number the sequences.
 struct InputAxes {
@@ -91,6 +94,11 @@ void plan_data(
   if (const mx::array* norm = array(bindings.norm)) {
     part.norm = weights_of(norm);
     alignment.add_rows(norm);
+  }
+  if (const mx::array* bias = array(bindings.bias)) {
+    part.bias = weights_of(bias);
+    alignment.add_rows(bias);
+    alignment.add(part.size * bias->itemsize());
   }
   if (bindings.pool && arrays[bindings.pool->rows]->size() > 0) {
     const Pool pool = bindings.pool->in(arrays);
@@ -241,7 +249,7 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
     const mx::array* in = arrays[kPartBindings[which].in];
     if (in && in->size() > 0) {
       plan_data(part, kPartBindings[which], call, arrays, axes, alignment);
-      options.norm |= part.norm.type != kNoWeights;
+      options.norm |= part.norm.type != kNoWeights || part.bias.type != kNoWeights;
       options.quantize |= part.pool.bits != 0;
       plan.bytes += in->nbytes() * (1 + part.has_out + part.has_pool);
     }

@@ -19,9 +19,10 @@ constexpr uint32_t bit(uint32_t buffer) { return 1u << buffer; }
 // What each dispatch of the split path binds, so that they do not wait for one another.
 constexpr uint32_t kCommon = bit(kAngles + 1) - 1;  // The index arrays and the angles.
 constexpr uint32_t kBuffersOfPart[kParts] = {
-    kCommon | bit(kQ) | bit(kQNorm) | bit(kQOut),
-    kCommon | bit(kK) | bit(kKNorm) | bit(kKOut) | bit(kKPool) | bit(kKScales) | bit(kKBiases),
-    kCommon | bit(kV) | bit(kVPool) | bit(kVScales) | bit(kVBiases)};
+    kCommon | bit(kQ) | bit(kQNorm) | bit(kQBias) | bit(kQOut),
+    kCommon | bit(kK) | bit(kKNorm) | bit(kKBias) | bit(kKOut) | bit(kKPool) | bit(kKScales) |
+        bit(kKBiases),
+    kCommon | bit(kV) | bit(kVBias) | bit(kVPool) | bit(kVScales) | bit(kVBiases)};
 
 constexpr RopeBuffer kInputOfPart[kParts] = {kQ, kK, kV};
 

@@ -18,6 +18,7 @@ def paged_attention(
     cu_seqlens: mx.array | None = None,
     *,
     block_table: mx.array | None = None,
+    qv: mx.array | None = None,
     scale: float | None = None,
     causal: bool = True,
     window_size: int | None = None,
@@ -48,7 +49,10 @@ def paged_attention(
         block_table: ``[B, width]``. Key i of sequence b is at offset ``i % block_size`` of block
             ``block_table[b, i // block_size]``. A 3-D pool has blocks of one slot. Without a
             table, sequence b is block b of a 4-D pool.
-        scale: Multiplies ``q . k``. The default is ``D ** -0.5``.
+        qv: ``[T, Hq, Dv]``, in the dtype of ``q``. With it a score is ``q . k + qv . v``, as in
+            MLA whose rotary keys and latents lie in two pools.
+        scale: Multiplies a score. The default is ``D ** -0.5``, or with ``qv``
+            ``(D + Dv) ** -0.5``.
         causal: Query j of n has position ``p = kv_lens[b] - n + j``, and sees the keys up to p.
         window_size: It sees only the last this many of those. Needs ``causal``.
         softcap: A scaled score s becomes ``softcap * tanh(s / softcap)``.
@@ -78,8 +82,8 @@ def paged_attention(
     """
     # fmt: off
     result = ext.paged_attention(
-        q, k_pool, v_pool, kv_lens, cu_seqlens, block_table, scale, causal, window_size, softcap,
-        sinks, kv_starts, layout, v_bits, v_group_size, return_lse, stream,
+        q, k_pool, v_pool, kv_lens, cu_seqlens, block_table, qv, scale, causal, window_size,
+        softcap, sinks, kv_starts, layout, v_bits, v_group_size, return_lse, stream,
     )
     # fmt: on
     if validate:

@@ -31,10 +31,11 @@ class Attention(CacheUse):
     sizes: tuple[int, int]  # Of a head of K, and of V.
     sinks: mx.Dtype | None
     window: int | None  # That of its pools.
+    is_latent: bool  # It is MLA: K has the rotary keys, and V the latents.
 
     @classmethod
     def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> CacheUse:
-        heads, kv_heads, size, v_size, sinks, window = numbers
+        heads, kv_heads, size, v_size, sinks, window, is_latent = numbers
         return cls(
             dtype,
             storage,
@@ -43,9 +44,12 @@ class Attention(CacheUse):
             (size, v_size),
             DTYPES[sinks],
             window or None,
+            bool(is_latent),
         )
 
     def variants(self) -> Sequence[CacheUse]:
+        if self.is_latent:
+            return [self]
         # mlx-lm refuses sinks on a quantized cache.
         dense = [one for one in dense_storages(*self.sizes) if not (one.format and self.sinks)]
         return [self, *(replace(self, storage=storage, window=None) for storage in dense)]
@@ -72,12 +76,12 @@ class Attention(CacheUse):
         keys = min(self.window or _RACE_KEYS, _RACE_KEYS)
         # Of mlx-lm's unquantized caches, only a batch is given to our attention.
         lengths = [keys] if self.storage != Storage() else [keys // n for n in (4, 5, 6, 8)]
-        size = 2 * _RACE_KEYS * self.kv_heads * sum(self.sizes)
-        layers = min(max(_RACE_BYTES // size, 2), 8)
+        each = 2 * _RACE_KEYS * self.kv_heads * sum(self.sizes)
+        layers = min(max(_RACE_BYTES // each, 2), 8)
         batch = _Batch(self, 1, lengths, self.window)
         caches = [batch.caches(seed) for seed in range(layers)]
         mask = batch.mask() if len(lengths) > 1 else None
-        mx.eval(caches, mask, batch.q, batch.indices)
+        mx.eval(caches, mask, batch.q, batch.qv, batch.indices)
 
         def chain(layer: Any, q: mx.array) -> mx.array:
             """Each layer waits for the one before, as in a model."""
@@ -86,8 +90,8 @@ class Attention(CacheUse):
                 q = out if out.shape == q.shape else q + out[..., :1]
             return q
 
-        rows = batch.q.flatten(1, 2)
-        shape = f"{self.group * self.kv_heads} and {self.kv_heads} heads of {self.sizes[0]}"
+        rows, size = batch.q.flatten(1, 2), batch.size
+        shape = f"{self.group * self.kv_heads} and {self.kv_heads} heads of {size}"
         return Race(
             f"{shape}, {len(lengths)} x {lengths[0]} keys",
             layers,
@@ -106,8 +110,10 @@ class _Batch:
         count, heads = len(lengths), use.group * use.kv_heads
         width = -(-max(lengths) // BLOCK_SIZE)
         self.shape = count, width * BLOCK_SIZE
-        self.scale = 2 * use.sizes[0] ** -0.5
+        self.size = use.sizes[0] + use.is_latent * use.sizes[1]  # The terms of a score.
+        self.scale = 2 * self.size**-0.5
         self.q = use.heads(0, count, heads, queries, use.sizes[0])
+        self.qv = use.heads(1, count, heads, queries, self.size - use.sizes[0])
         self.sinks = None if use.sinks is None else (5 + use.normal(1, heads)).astype(use.sinks)
         own, table = mx.array(lengths), None
         if use.storage.paged:
@@ -120,6 +126,7 @@ class _Batch:
             "cu_seqlens": mx.arange(count + 1) * queries if queries > 1 else None,
             "block_table": table,
             "kv_starts": self.starts if use.window or table is None else None,
+            "qv": self.qv.swapaxes(1, 2).flatten(0, 1) if use.is_latent else None,
         }
 
     def caches(self, seed: int) -> list[Any]:
@@ -158,6 +165,8 @@ class _Batch:
         if paged:
             where = self.indices["block_table"], self.ends, self.starts, self.shape[1]
             k, v = (ext.gather(x, n, *where) for x, n in zip((k, v), self.use.sizes, strict=True))
+            if self.use.is_latent:
+                q, k, mask = self.qv, v, (q * self.scale) @ k.swapaxes(2, 3)
         elif format:
             return quantized_scaled_dot_product_attention(
                 mx.array(q), k, v, self.scale, mask, format.group_size, format.bits
@@ -173,7 +182,9 @@ class _Batch:
         if (table := self.indices["block_table"]) is not None:
             k, v = (x[table].flatten(1, 2).swapaxes(1, 2) for x in (k, v))
         # The queries of all heads that share a KV head are the rows of one product.
-        rows = self.q.astype(mx.float32).reshape(*k.shape[:2], -1, k.shape[3])
+        q = mx.concatenate([self.q, self.qv], -1) if use.is_latent else self.q
+        k = mx.concatenate([k, v], -1) if use.is_latent else k
+        rows = q.astype(mx.float32).reshape(*k.shape[:2], -1, k.shape[3])
         scores = (self.scale * rows @ k.swapaxes(2, 3)).reshape(*self.q.shape[:3], -1)
         scores = mx.where(self.mask(), scores, -mx.inf)
         total = mx.logsumexp(scores, -1, keepdims=True)

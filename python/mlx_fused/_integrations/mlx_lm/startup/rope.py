@@ -62,6 +62,10 @@ def _normed(x: mx.array, weight: mx.array | None) -> mx.array:
     return x if weight is None else x * mx.rsqrt(x.square().mean(-1, True) + _EPS) * weight
 
 
+def _biased(x: mx.array, bias: mx.array | None) -> mx.array:
+    return x if bias is None else x + bias.reshape(x.shape[1], 1, x.shape[3])
+
+
 def _weight(use: CacheUse, seed: int, size: int, dtype: mx.Dtype | None) -> mx.array | None:
     return None if dtype is None else (1 + use.normal(seed, size) / 4).astype(dtype)
 
@@ -114,14 +118,17 @@ class FusedWrite(CacheUse):
     counts: tuple[int, int]  # The heads of Q, and of K and V.
     sizes: tuple[int, int]  # Those of a head of Q and K, and of V.
     rotation: Rotation
+    is_biased: bool
     norms: tuple[mx.Dtype | None, ...]  # Of the weights for Q and for K.
 
     @classmethod
     def read_sizes(cls, dtype: mx.Dtype, storage: Storage, *numbers: int) -> CacheUse:
-        q_heads, heads, size, v_size, dims, traditional, has_gain, *norms = numbers
+        q_heads, heads, size, v_size, dims, traditional, has_gain, is_biased, *norms = numbers
         rotation = Rotation(dims, bool(traditional), 1.25 if has_gain else 1.0)
         weights = tuple(DTYPES[code] for code in norms)
-        return cls(dtype, storage, (q_heads, heads), (size, v_size), rotation, weights)
+        return cls(
+            dtype, storage, (q_heads, heads), (size, v_size), rotation, bool(is_biased), weights
+        )
 
     def variants(self) -> Sequence[CacheUse]:
         return [self, *(replace(self, storage=one) for one in dense_storages(*self.sizes))]
@@ -134,17 +141,24 @@ class FusedWrite(CacheUse):
     def _weights(self) -> list[mx.array | None]:
         return [_weight(self, seed, self.sizes[0], dtype) for seed, dtype in enumerate(self.norms)]
 
-    def _kernel(self, call: Call, weights: list[mx.array | None]) -> Callable[..., Any]:
+    def _biases(self) -> list[mx.array | None]:
+        widths = (x.shape[1] * x.shape[3] for x in self._inputs(Call(1, 1, 0)))
+        return [self.normal(9, n) if self.is_biased and n else None for n in widths]
+
+    def _kernel(
+        self, call: Call, weights: list[mx.array | None], biases: list[mx.array | None]
+    ) -> Callable[..., Any]:
         """It takes Q, K, V and the two caches, and returns Q and the caches."""
         rotary, slots = self.rotation.native(), _slots(call) if self.storage.paged else None
-        rest = call.offset, _FIRST_ROW, slots, rotary, *weights, _EPS
+        rest = call.offset, _FIRST_ROW, slots, rotary, *weights, _EPS, *biases
         return lambda *arrays: ext.rope_cache(*arrays, *rest)
 
     def comparisons(self) -> Iterator[Comparison]:
-        weights = self._weights()
+        weights, biases = self._weights(), self._biases()
         for call, plan in _calls():
             q, k, v = self._inputs(call)
-            q_ours, *written = self._kernel(call, weights)(q, k, v, *_caches(self, [k, v]))
+            q_ours, *written = self._kernel(call, weights, biases)(q, k, v, *_caches(self, [k, v]))
+            q, k, v = map(_biased, (q, k, v), biases)
             q, k = (
                 self.rotation.written_out(_normed(x, weight), call.offset)
                 for x, weight in zip((q, k), weights, strict=True)
@@ -155,11 +169,12 @@ class FusedWrite(CacheUse):
     def race(self) -> Race:
         call = Call(1, 1, 300)
         first, k, v = self._inputs(call)
-        weights, slots = self._weights(), _slots(call)
+        weights, biases, slots = self._weights(), self._biases(), _slots(call)
         caches = [_caches(self, [k, v]) for _ in range(_LAYERS)]
-        mx.eval(first, v, slots, caches)
+        mx.eval(first, v, biases, slots, caches)
 
         def stock(q: mx.array, k: mx.array, v: mx.array, *own: Any) -> Any:
+            q, k, v = map(_biased, (q, k, v), biases)
             q, k = (self._stock(x, weight) for x, weight in zip((q, k), weights, strict=True))
             if self.storage.paged:
                 return q, *ext.write_slots(k, v, own[0], own[1], slots)
@@ -179,7 +194,10 @@ class FusedWrite(CacheUse):
 
         shape = f"{self.counts[0]} and {self.counts[1]} heads of {self.sizes[0]}"
         return Race(
-            shape, _LAYERS, partial(chain, self._kernel(call, weights)), partial(chain, stock)
+            shape,
+            _LAYERS,
+            partial(chain, self._kernel(call, weights, biases)),
+            partial(chain, stock),
         )
 
     def _stock(self, x: mx.array, weight: mx.array | None) -> mx.array:

@@ -66,6 +66,7 @@ class AttentionCall:
     k_format: Format | None = None
     v_format: Format | None = None
     mla: bool = False  # V is the first features of K.
+    qv: bool = False
     view: str = "contiguous"  # Of every array.
     index_dtype: mx.Dtype = mx.int32
     causal: bool = True
@@ -140,7 +141,7 @@ class AttentionCall:
         slots = [self._slots(t, blocks, m.shape[1]) for t, m in zip(table, masks, strict=True)]
         masks = [mask & (own >= 0) for mask, own in zip(masks, slots, strict=True)]
 
-        scale = self.size**-0.5 if self.scale is None else self.scale
+        scale = (self.size + self.qv * v_size) ** -0.5 if self.scale is None else self.scale
         leading = (blocks * self._block_size, self.heads[1])
         queries = rng.standard_normal((tokens, self.heads[0], self.size))
         keys = rng.standard_normal((*leading, self.size))
@@ -155,6 +156,9 @@ class AttentionCall:
         v = k[..., :v_size] if self.mla else v
         sink_dtype = mx.float32 if self.float32_sinks else dtype
         sinks = encode(rng.normal(self.sinks or 0, 1, self.heads[0]), sink_dtype)
+        qv = encode(rng.standard_normal((tokens, self.heads[0], self.qv * v_size)), dtype)
+        queries = np.concatenate([decode(q, dtype), decode(qv, dtype)], -1)
+        k = np.concatenate([k, v], -1) if self.qv else k
 
         out = np.zeros((tokens, self.heads[0], v_size))
         lse, floor = np.full(out.shape[:2], -np.inf), np.zeros(out.shape[:2])
@@ -165,7 +169,7 @@ class AttentionCall:
             wider = np.pad(v[own], ((0, 0), (0, 0), (0, max(_SMALLEST_HEAD - v_size, 0))))
             wider[..., v_size:] = rng.standard_normal(wider[..., v_size:].shape)
             result, lse[first:end] = oracle.attend(
-                decode(q[first:end], dtype),
+                queries[first:end],
                 k[own],
                 wider,
                 mask,
@@ -183,6 +187,7 @@ class AttentionCall:
             "kv_lens": self._indices(self.lengths),
             "cu_seqlens": None if self.queries is None else self._indices(rows),
             "block_table": None if self.dense else self._indices(table),
+            "qv": place(qv, dtype, self.view).array if self.qv else None,
             "scale": self.scale,
             "causal": self.causal,
             "window_size": self.window,
@@ -190,7 +195,7 @@ class AttentionCall:
             "sinks": None if self.sinks is None else place(sinks, sink_dtype, self.view).array,
             "kv_starts": None if self.starts is None else self._indices(self.starts),
             "layout": "HND" if self.layout == "HND" else "NHD",
-            "v_bits": self.v_format[0] if self.v_format and self.v_size else None,
+            "v_bits": self.v_format[0] if self.v_format and self.v_size and not self.qv else None,
         }
         return arguments, out, lse, floor
 

@@ -96,6 +96,26 @@ def _shapes() -> Named:
     yield "MLA", Call((270, 9), heads=(16, 1), size=576, v_size=512, mla=True)
 
 
+def _latent() -> Named:
+    mla = Call((330, 9), heads=(20, 1), size=64, v_size=512, qv=True)
+    yield "qv", mla
+    yield "qv, verification", replace(mla, lengths=(530, 9), queries=(2, 4), heads=(5, 1))
+    yield "qv, where spans grow", replace(mla, lengths=(2048, 2113), heads=(1, 1))
+    for bits in (4, 8):
+        yield (
+            f"qv, {bits} bits",
+            replace(mla, heads=(3, 1), k_format=(bits, 64), v_format=(bits, 64)),
+        )
+    small = Call((270, 30), (1, 17), heads=(4, 2), size=32, v_size=64, qv=True)
+    for size, v_size in ((64, 256), (3, 46), (576, 576)):
+        yield f"qv, head sizes {size} and {v_size}", replace(small, size=size, v_size=v_size)
+    yield "qv, only V quantized", replace(small, v_format=(4, 32))
+    yield "qv, only K quantized", replace(small, k_format=(8, 32))
+    yield "qv, with every option", replace(small, window=20, sinks=1, softcap=2.0, starts=(3, 1))
+    yield "qv, blocks outside the pool", replace(small, bad_blocks={(0, 3): -1, (1, 0): 999})
+    yield "qv, every other", replace(small, view="every other", layout="HND")
+
+
 def _pools() -> Named:
     yield "flat", replace(MIXED, layout="flat")
     yield "HND", replace(MIXED, layout="HND", heads=(2, 2))
@@ -138,5 +158,14 @@ def _wrong_indices() -> Named:
 
 
 CASES = {
-    "paged_attention": (_batches, _empty, _scores, _shapes, _pools, _quantized, _wrong_indices)
+    "paged_attention": (
+        _batches,
+        _empty,
+        _scores,
+        _shapes,
+        _latent,
+        _pools,
+        _quantized,
+        _wrong_indices,
+    )
 }

@@ -281,6 +281,8 @@ class CacheCall:
     normed: bool = False
     slots: Sequence[Sequence[int]] | None = None  # In the place of `index`, for paged pools.
     rotates: bool = True
+    biased: str = ""  # Those of q, k and v whose projections have a bias.
+    bias_view: str = "contiguous"
 
     def __call__(self, dtype: mx.Dtype) -> None:
         rng, rotation = np.random.default_rng(3), RotarySpec(64)
@@ -310,16 +312,24 @@ class CacheCall:
                 pool.expect(f"the {name} pool", after, slots, _by_token(new.expected), dtype)
             check_buffers({"k": k, "v": v}, pools, written)
             return
-        outputs: Any = ext.rope_cache(
-            q.array, *operands, offset, self.index, listed, rotary._native, weight, weight, NORM_EPS
-        )
+        biases, sums = [], []
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            rows, bias = _by_token(x.expected), None
+            if name in self.biased:
+                bits = encode(rng.standard_normal(rows.shape[1:]), dtype)
+                bias = place(bits.ravel(), dtype, self.bias_view).array
+                rows = bits_of(to_mlx(rows, dtype) + to_mlx(bits, dtype))  # Rounded as in stock.
+            biases.append(bias)
+            sums.append(rows)
+        rest = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS, *biases
+        outputs: Any = ext.rope_cache(q.array, *operands, *rest)
 
         positions = _positions(self.offset, batch, self.length)
         norm = decode(gains, dtype) if self.normed else None
         got = _by_token(bits_of(outputs[0]))
-        check_rotated("q", got, _by_token(q.expected), dtype, positions, rotation, norm)
+        check_rotated("q", got, sums[0], dtype, positions, rotation, norm)
         # The rows that the public op, which has cases of its own, makes of the same keys.
-        keys = to_mlx(_by_token(k.expected), dtype)
+        keys = to_mlx(sums[1], dtype)
         nowhere, no_pool = mx.full(len(slots), -1), mx.zeros((0, 2, 64), dtype)
         rows = _ops.rope_pool_fused(
             *(keys, keys, keys, mx.array(positions), nowhere, no_pool, no_pool),
@@ -331,5 +341,5 @@ class CacheCall:
         if not self.slots:
             check_buffers({}, pools, outputs)
         pools[0].expect("the K cache", outputs[1], slots, bits_of(rows), dtype)
-        pools[1].expect("the V cache", outputs[2], slots, _by_token(v.expected), dtype)
+        pools[1].expect("the V cache", outputs[2], slots, sums[2], dtype)
         check_buffers({"q": q, "k": k, "v": v}, pools if self.slots else [], outputs)

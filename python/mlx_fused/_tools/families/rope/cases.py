@@ -211,6 +211,10 @@ def _rope() -> Named:
 def _rope_cache() -> Named:
     yield "plain", CacheCall()
     yield "one token with the norm", CacheCall(offset=9, index=7, length=1, normed=True)
+    yield "biases", CacheCall(biased="qkv")
+    yield "biases and the norm", CacheCall(biased="qk", normed=True, bias_view="every other")
+    eight_bits = Pools("HND", 2, 8, k_format=(8, 64), v_format=(8, 64))
+    yield "a bias of V alone, quantized", CacheCall(biased="v", pools=eight_bits)
     yield "quantized", CacheCall(pools=Pools("HND", 2, 8, k_format=(4, 32), v_format=(8, 64)))
     slots = (6, 7, 12), (1, -1, 2**31 - 1)
     for name, format in (("slots", None), ("quantized slots", (8, 32))):
