@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_fused._integrations.mlx_lm.startup.experts import Experts, Format
 from mlx_fused._tools.bench.timing import Contest, Timed, streaming_rate
 from mlx_fused._tools.families.delta import contests as delta
-from mlx_fused._tools.families.experts.contests import QWEN, experts
+from mlx_fused._tools.families.experts.contests import QWEN, experts, linear
 from mlx_fused._tools.families.moe.contests import add_and_norm
 from mlx_fused._tools.families.router.contests import route
 from profiling import record
@@ -42,6 +42,14 @@ def contests() -> Iterator[tuple[str, Callable[[], Contest]]]:
     for name, (use, count, most) in layers.items():
         for tokens in (1, 8, most):
             yield f"experts of {name}, {tokens} tokens", partial(experts, tokens, use, count)
+    products = {
+        "Qwen3.5-35B-A3B's gated delta inputs": (2048, (8192, 4096, 32, 32)),
+        "Qwen3.5-27B's gate and up": (5120, (17_408, 17_408)),
+        "Qwen3.5-27B's down": (17_408, (5120,)),
+    }
+    for name, sizes in products.items():
+        for tokens in (1, 8):
+            yield f"{name}, {tokens} tokens", partial(linear, tokens, *sizes)
     for tokens in (1, 8, 128):
         yield f"route, {tokens} tokens", partial(route, tokens)
     for sequences, tokens in ((1, 1), (8, 1), (32, 1), (1, 4), (1, 16)):

@@ -138,6 +138,9 @@ FAULTS = {
     "experts: no barrier after the sums": (EXPERTS, BARRIER, ""),
     "experts: a bias for every piece": (EXPERTS, " && owner.piece == 0", ""),
     "experts: nvfp4 with one scale": (DOT, "g > 0 && tile.count", "g > 1 && tile.count"),
+    "linear: stripes are not whole": (PIECES, "+ height - 1) / height * height", ")"),
+    "linear: a turn is skipped": (EXPERTS, "tile.piece += threads", "tile.piece += 2 * threads"),
+    "linear: two outputs are one": (EXPERTS, "b.out[2] : b.out[3]", "b.out[2] : b.out[2]"),
     "delta: no barrier before the norm": (
         DELTA,
         "    synchronize_threadgroup();\n    finish",
@@ -280,8 +283,8 @@ FAULTS = {
     ),
     "rule: MLA's keys from other latents": (LATENT, "id() != found.latents->id()", "id() == 0"),
     "rule: a bias of any shape": (
-        f"{RULES}rules/rope_cache.cpp",
-        "shape() == mx::Shape{width}",
+        "csrc/mlx_compat/graph.h",
+        "shape(0) == x.shape(-1)",
         "size() > 0",
     ),
     "rule: window_size is ignored": (ATTENTION, "size != -1)", "size < -1)"),

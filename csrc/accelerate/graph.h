@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -16,7 +17,7 @@ class Graph {
  public:
   // The pending nodes behind `roots`, as far as the arrays that the call was given. This does not
   // recurse, since a graph may be thousands of layers deep.
-  Graph(const Arrays& roots, const auto& is_given) : numbers_(kUsualNodes) {
+  Graph(const Arrays& roots, const auto& is_given) : numbers_(kUsualNodes, &memory_) {
     std::vector<std::pair<const mx::array*, size_t>> path;  // With the next input of each.
     path.reserve(kUsualNodes);
     nodes_.reserve(kUsualNodes);
@@ -123,7 +124,9 @@ class Graph {
   }
 
   Arrays nodes_;
-  std::unordered_map<uintptr_t, int> numbers_;  // Each array's place in nodes_, or -1 if given.
+  std::pmr::monotonic_buffer_resource memory_;  // It spares each node a call of malloc.
+  std::pmr::unordered_map<uintptr_t, int>
+      numbers_;  // Each array's place in nodes_, or -1 if given.
   // A replacement can give a node inputs that come after it. For each node, this has the first such
   // node that may depend on it.
   std::vector<int> first_users_;

@@ -73,6 +73,17 @@ std::optional<float> broadcast_constant(const mx::array& x);
 // `at[..., :count].multiply`: those two.
 std::optional<std::pair<mx::array, float>> match_gain(const mx::array& x, int count);
 
+// If `x` is the pending sum of its first input and a vector as long as its last axis, that vector.
+inline const mx::array* added_bias(const mx::array& x) {
+  if (!is_pending(x) || x.inputs().size() != 2 || !is_named(x, "Add")) {
+    return nullptr;
+  }
+  const mx::array& all = x.inputs()[1];
+  const bool is_bias = is_pending(all) && is_named(all, "Broadcast") &&
+      all.inputs()[0].ndim() == 1 && all.inputs()[0].shape(0) == x.shape(-1);
+  return is_bias ? &all.inputs()[0] : nullptr;
+}
+
 // Whether `x` is one of the three pending results of mx.quantize in its affine mode.
 inline bool is_affine_quantize(const mx::array& x) {
   return is_pending(x) && x.siblings().size() == 2 && x.inputs().size() == 1 &&

@@ -1,9 +1,11 @@
-// The arguments of the experts' two kernels. Strides count elements.
+// The arguments of the experts' two kernels, and of `linear`. Strides count elements.
 //
 // `experts_up` writes each token's hidden features, already weighted, to scratch memory in float32,
 // and `experts_down` multiplies them all by the down projections as one long row. Both take rows in
 // *pieces* of 32 features, which are a whole number of words at any width. A token's hidden pieces
 // are those of its first expert, of its second and so on, and then those of the shared one.
+//
+// `linear` multiplies x by a matrix in each role, and has an output for each.
 #pragma once
 
 #include "kernels/common/args.h"
@@ -47,7 +49,15 @@ enum Role : uint32_t { kRouted, kShared, kRoutedGate, kSharedGate, kRoles };
 
 // Binding indices, in the order of Buffers' pointers. The first four are operands of `tokens`.
 // kRow is x for the first kernel, and the residual for the second.
-enum Buffer : uint32_t { kRow, kIndices, kWeights, kSharedLogit, kHidden, kOut, kMatrices };
+enum Buffer : uint32_t {
+  kRow,
+  kIndices,
+  kWeights,
+  kSharedLogit,
+  kHidden,
+  kOut,
+  kMatrices = kOut + uint32_t(kRoles)
+};
 enum Part : uint32_t { kWeight, kScales, kBiases, kBias, kParts };
 enum : uint32_t { kBuffers = kMatrices + uint32_t(kRoles) * kParts };
 
@@ -67,7 +77,7 @@ struct Buffers {
   const MF_DEVICE uint8_t* weights;
   const MF_DEVICE uint8_t* shared_logit;
   MF_DEVICE float* hidden;
-  MF_DEVICE typename T::Bits* out;
+  MF_DEVICE typename T::Bits* out[kRoles];
   MatrixBuffers<T> matrices[kRoles];
 };
 
@@ -101,11 +111,12 @@ struct Args {
   uint32_t top_k;
   uint32_t width;
   uint32_t has_row;
-  uint32_t hidden_size[2];  // For kRouted and kShared.
+  uint32_t
+      hidden_size[kRoles];  // For kRouted and kShared, or the rows of each of `linear`'s matrices.
   uint32_t pieces;          // All of a token's hidden ones.
   Divisor expert_pieces;
   Divisor tiles;  // Threadgroups for each token.
-  uint32_t unused;
+  Divisor token_count;
   Activation activation;
   int64_t row_stride;
   IndexArray indices;
@@ -114,7 +125,7 @@ struct Args {
   Matrix matrices[kRoles];
   Axes tokens;
 };
-static_assert(sizeof(Args) == 888, "host and device must agree");
+static_assert(sizeof(Args) == 904, "host and device must agree");
 
 }  // namespace experts
 }  // namespace mlx_fused

@@ -66,25 +66,25 @@ void down(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
             weight_of(b, a, token, owner));
       }
     }
-    narrow_row<T>(b.out + int64_t(token) * a.width + first, sums, rows);
+    narrow_row<T>(b.out[0] + int64_t(token) * a.width + first, sums, rows);
   }
 }
 
-// The first matrix alone, with `hidden_size` rows.
 template <typename T>
 void linear(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
   const Scratch<float> x(a.width + kPiece);
-  const uint32_t size = a.hidden_size[0];
   for (uint32_t unit = begin; unit < end; ++unit) {
     const uint32_t token = divide(unit, a.tiles);
-    const uint32_t first = (unit - token * a.tiles.value) * kPiece;
-    if (unit == begin || first == 0) {
+    const uint32_t number = unit - token * a.tiles.value;
+    const auto [role, first] = stripe_of(a, number, kPiece);
+    const uint32_t size = a.hidden_size[role];
+    if (unit == begin || number == 0) {
       widen_row<T>(x.data(), b.row + offset_of(a.tokens, kRow, token), a.row_stride, a.width);
     }
     const Product product = {0, first, smaller(kPiece, size - first), a.width, x.data()};
     float sums[kPiece] = {};
-    add_rows(sums, b.matrices[0], a.matrices[0], product, 1.0f);
-    narrow_row<T>(b.out + int64_t(token) * size + first, sums, product.rows);
+    add_rows(sums, b.matrices[role], a.matrices[role], product, 1.0f);
+    narrow_row<T>(b.out[role] + int64_t(token) * size + first, sums, product.rows);
   }
 }
 

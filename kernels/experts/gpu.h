@@ -1,4 +1,4 @@
-// The bodies of the experts' two kernels on Metal and CUDA.
+// The bodies of the experts' two kernels, and of `linear`, on Metal and CUDA.
 #pragma once
 
 #include "kernels/experts/gpu_dot.h"
@@ -16,10 +16,10 @@ MF_FUNC MatrixBuffers<T> either(bool is_first, MatrixBuffers<T> first, MatrixBuf
   return chosen;
 }
 
-// Of the owner's up or down projection, or else of its gate.
+// Of the up or down projection of kRouted or kShared, or else of its gate.
 template <typename T>
-MF_FUNC MatrixBuffers<T> matrix_of(Buffers<T> b, Owner owner, bool is_gate) {
-  const bool is_routed = owner.role == kRouted;
+MF_FUNC MatrixBuffers<T> matrix_of(Buffers<T> b, uint32_t role, bool is_gate) {
+  const bool is_routed = role == kRouted;
   return either<T>(
       is_gate, either<T>(is_routed, b.matrices[kRoutedGate], b.matrices[kSharedGate]),
       either<T>(is_routed, b.matrices[kRouted], b.matrices[kShared]));
@@ -84,7 +84,7 @@ MF_FUNC void up_thread(
   const uint32_t first_row = owner.piece * kPiece + first % kPiece;
   const uint32_t size = a.hidden_size[owner.role];
   const uint32_t role = owner.role + (tid < kUpThreads / 2 ? 0 : uint32_t(kRoutedGate));
-  const MatrixBuffers<T> data = matrix_of<T>(b, owner, role >= kRoutedGate);
+  const MatrixBuffers<T> data = matrix_of<T>(b, owner.role, role >= kRoutedGate);
   const int64_t stride = feature_stride(a.row_stride, options.access);
   const MF_DEVICE typename T::Bits* input = b.row + offset_of(a.tokens, kRow, token);
 
@@ -105,7 +105,7 @@ MF_FUNC void up_thread(
     const uint32_t gate_role = owner.role + kRoutedGate;
     const float up = partial[tid] + bias_of<T>(data, a.matrices[role], owner.expert, row);
     const float gate = partial[kUpRows + tid] +
-        bias_of<T>(matrix_of<T>(b, owner, true), a.matrices[gate_role], owner.expert, row);
+        bias_of<T>(matrix_of<T>(b, owner.role, true), a.matrices[gate_role], owner.expert, row);
     const bool is_gated = a.matrices[gate_role].format != kAbsent;
     const float value = weight * activate<Scalar>(a.activation, is_gated, gate, up);
     b.hidden[hidden_at(a, token, first / kPiece, first % kPiece + tid)] =
@@ -150,7 +150,7 @@ MF_FUNC void down_thread(
       }
     }
     const MF_CONSTANT Matrix& m = a.matrices[owner.role];
-    const MatrixBuffers<T> data = matrix_of<T>(b, owner, false);
+    const MatrixBuffers<T> data = matrix_of<T>(b, owner.role, false);
     const uint32_t count = features_in(owner.piece, a.hidden_size[owner.role], options);
     const Tile tile = {owner.expert, first_row, a.width - 1, owner.piece, count};
     add_piece<T>(sums, data, m, tile, x, options);
@@ -169,7 +169,49 @@ MF_FUNC void down_thread(
     for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
       total += partial[i * kRows + tid];
     }
-    b.out[int64_t(token) * a.width + row] = rounded<T>(total);
+    b.out[0][int64_t(token) * a.width + row] = rounded<T>(total);
+  }
+}
+
+// A threadgroup has kRows rows of one matrix for one token, and its threads take the pieces in
+// turn. Its neighbours have the other tokens, and so find those rows in a cache.
+template <typename T>
+MF_FUNC void linear_thread(
+    Buffers<T> b,
+    const MF_CONSTANT Args& a,
+    Options options,
+    uint32_t group,
+    uint32_t tid,
+    uint32_t threads,
+    MF_SHARED float* partial) {
+  const uint32_t number = divide(group, a.token_count);
+  const uint32_t token = group - number * a.token_count.value;
+  const Stripe stripe = stripe_of(a, number, kRows);
+  const uint32_t role = stripe.role, size = a.hidden_size[role];
+  const MatrixBuffers<T> data = matrix_of<T>(b, role % kRoutedGate, role >= kRoutedGate);
+  const int64_t stride = feature_stride(a.row_stride, options.access);
+  const MF_DEVICE typename T::Bits* input = b.row + offset_of(a.tokens, kRow, token);
+
+  Sums sums = {};
+  Tile tile = {0, stripe.first_row, size - 1, 0, 0};
+  MF_NO_UNROLL
+  for (tile.piece = tid; tile.piece * kPiece < a.width; tile.piece += threads) {
+    tile.count = features_in(tile.piece, a.width, options);
+    const Features x =
+        load_features<T>(input + tile.piece * kPiece * stride, stride, tile.count, options.access);
+    add_piece<T>(sums, data, a.matrices[role], tile, x, options);
+  }
+  share_sums(sums, tid, partial);
+
+  const uint32_t row = stripe.first_row + tid;
+  if (tid < kRows && row < size) {
+    float total = bias_of<T>(data, a.matrices[role], 0, row);
+    for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
+      total += partial[i * kRows + tid];
+    }
+    MF_DEVICE typename T::Bits* out =
+        role < 2 ? (role == 0 ? b.out[0] : b.out[1]) : (role == 2 ? b.out[2] : b.out[3]);
+    out[int64_t(token) * size + row] = rounded<T>(total);
   }
 }
 

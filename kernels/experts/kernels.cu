@@ -5,38 +5,44 @@
 namespace mlx_fused::experts {
 namespace {
 
+enum Kernel { kUp, kDown, kLinear };
+
 // kOnly is the format of all of the launch's matrices, which are aligned. kAbsent takes anything.
-template <typename T, bool kIsUp, uint32_t kOnly>
-__global__ void __launch_bounds__(kIsUp ? uint32_t(kUpThreads) : uint32_t(kMaxThreads))
+template <typename T, Kernel kKernel, uint32_t kOnly>
+__global__ void __launch_bounds__(kKernel == kUp ? uint32_t(kUpThreads) : uint32_t(kMaxThreads))
     project(Buffers<T> buffers, const __grid_constant__ Args args, Options options) {
   extern __shared__ float partial[];
   options = kOnly == kAbsent
       ? Options{options.access == kWhole ? kWhole : kByElement, (1u << kAbsent) - 1}
       : Options{kWhole, 1u << kOnly};
-  if constexpr (kIsUp) {
+  if constexpr (kKernel == kUp) {
     up_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, partial);
-  } else {
+  } else if constexpr (kKernel == kDown) {
     down_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, blockDim.x, partial);
+  } else {
+    linear_thread<T>(buffers, args, options, blockIdx.x, threadIdx.x, blockDim.x, partial);
   }
 }
 
-template <bool kIsUp>
+template <Kernel kKernel>
 const void* choose(ElementType type, const void* constants) {
   const Options& options = *static_cast<const Options*>(constants);
   const uint32_t formats = options.access == kWhole ? options.formats : 0;
   return with_element_type(type, [&](auto element) {
     using T = decltype(element);
-    return formats == 1u << kAffine4 ? host_symbol(project<T, kIsUp, kAffine4>)
-        : formats == 1u << kAffine8  ? host_symbol(project<T, kIsUp, kAffine8>)
-        : formats == 1u << kMxfp4    ? host_symbol(project<T, kIsUp, kMxfp4>)
-        : formats == 1u << kPlain    ? host_symbol(project<T, kIsUp, kPlain>)
-                                     : host_symbol(project<T, kIsUp, kAbsent>);
+    // The rule gives `linear` only quantized weights.
+    constexpr uint32_t kLast = kKernel == kLinear ? kAffine6 : kPlain;
+    return formats == 1u << kAffine4 ? host_symbol(project<T, kKernel, kAffine4>)
+        : formats == 1u << kAffine8  ? host_symbol(project<T, kKernel, kAffine8>)
+        : formats == 1u << kMxfp4    ? host_symbol(project<T, kKernel, kMxfp4>)
+        : formats == 1u << kLast     ? host_symbol(project<T, kKernel, kLast>)
+                                     : host_symbol(project<T, kKernel, kAbsent>);
   });
 }
 
 }  // namespace
 
 extern const CudaEntry cuda_entries[] = {
-    {"experts_up", choose<true>}, {"experts_down", choose<false>}, {}};
+    {"experts_up", choose<kUp>}, {"experts_down", choose<kDown>}, {"linear", choose<kLinear>}, {}};
 
 }  // namespace mlx_fused::experts

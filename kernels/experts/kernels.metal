@@ -20,7 +20,10 @@
   X(experts, const device uint8_t, weights, experts::kWeights, weights)               \
   X(experts, const device uint8_t, shared_logit, experts::kSharedLogit, shared_logit) \
   X(experts, device float, hidden, experts::kHidden, hidden)                          \
-  X(experts, device Bits, out, experts::kOut, out)                                    \
+  X(experts, device Bits, out_0, uint(experts::kOut) + 0, out[0])                     \
+  X(experts, device Bits, out_1, uint(experts::kOut) + 1, out[1])                     \
+  X(experts, device Bits, out_2, uint(experts::kOut) + 2, out[2])                     \
+  X(experts, device Bits, out_3, uint(experts::kOut) + 3, out[3])                     \
   MF_MATRIX(X, routed, kRouted)                                                       \
   MF_MATRIX(X, shared, kShared)                                                       \
   MF_MATRIX(X, routed_gate, kRoutedGate)                                              \
@@ -58,4 +61,20 @@ template <typename T, typename Bits>
 }
 
 MF_ENTRIES("experts_down", experts_down_kernel)
+
+template <typename T, typename Bits>
+[[kernel]] void linear_kernel(
+    MF_EXPERTS_BUFFERS(MF_PARAMETER)
+    const constant experts::Args& args [[buffer(experts::kBuffers)]],
+    threadgroup float* partial [[threadgroup(0)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_position_in_threadgroup]],
+    uint threads [[threads_per_threadgroup]]) {
+  experts::Buffers<T> buffers;
+  MF_EXPERTS_BUFFERS(MF_COLLECT)
+  const experts::Options options = {constant_0, constant_1};
+  experts::linear_thread<T>(buffers, args, options, group, tid, threads, partial);
+}
+
+MF_ENTRIES("linear", linear_kernel)
 // clang-format on

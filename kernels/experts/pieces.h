@@ -41,6 +41,20 @@ MF_FUNC float weight_of(Buffers<T> b, const MF_CONSTANT Args& a, uint32_t token,
   return type == kNoFloats ? 1.0f : sigmoid(read_float(b.shared_logit, type, at));
 }
 
+// The rows of `linear`'s matrices follow one another, in stripes of `height`.
+struct Stripe {
+  uint32_t role;
+  uint32_t first_row;
+};
+
+MF_FUNC Stripe stripe_of(const MF_CONSTANT Args& a, uint32_t number, uint32_t height) {
+  Stripe stripe = {0, number * height};
+  for (; stripe.first_row >= a.hidden_size[stripe.role]; ++stripe.role) {
+    stripe.first_row -= (a.hidden_size[stripe.role] + height - 1) / height * height;
+  }
+  return stripe;
+}
+
 MF_FUNC int64_t
 element_at(const MF_CONSTANT Strides& strides, uint32_t expert, uint32_t row, uint32_t column) {
   return expert * strides.expert + row * strides.row + column * strides.column;

@@ -23,8 +23,9 @@ class Contents {
   // the module, in its children and in their containers.
   uint64_t fingerprint() const { return fingerprint_; }
 
-  // In an order that the fingerprint fixes.
-  const Arrays& arrays() const { return arrays_; }
+  // Its arrays, in an order that the fingerprint fixes.
+  size_t count() const { return arrays_.size(); }
+  const mx::array& array(size_t index) const { return *nb::inst_ptr<mx::array>(arrays_[index]); }
 
  private:
   // An object that is no module, such as a config, is looked into. The objects in that are not.
@@ -76,7 +77,7 @@ class Contents {
                is_list = PyList_Check(object) || PyTuple_Check(object);
     if (const mx::array* x = is_dict || is_list ? nullptr : as_array(object)) {
       list(object);
-      arrays_.push_back(*x);
+      arrays_.push_back(nb::borrow(object));
       return mix(x->id());
     }
     if (!is_dict && !is_list) {
@@ -86,7 +87,7 @@ class Contents {
       }
     }
     // Modules may refer to one another in a circle.
-    if (!seen_.insert(object).second) {
+    if (Py_REFCNT(object) > 1 && !seen_.insert(object).second) {
       return mix(uintptr_t(object));
     }
     if (is_list) {
@@ -115,7 +116,7 @@ class Contents {
 
   nb::handle holders_;
   uint64_t fingerprint_ = 0;
-  Arrays arrays_;
+  std::vector<nb::object> arrays_;  // A handle in C++ would cost each array a miss in the cache.
   std::unordered_set<PyObject*> seen_;
 };
 

@@ -38,9 +38,9 @@ Tape::Tape(
     inputs_.push_back({x.shape(), x.dtype()});
   }
   free_axes_.resize(inputs.size(), -1);
-  for (const mx::array& x : module.arrays()) {
-    names.emplace(x.id(), Name(kWeight, ids_.size()));
-    ids_.push_back(weak_handle(x));
+  for (size_t i = 0; i < module.count(); ++i) {
+    names.emplace(module.array(i).id(), Name(kWeight, i));
+    ids_.push_back(weak_handle(module.array(i)));
   }
   const auto name_of = [&](const mx::array& x) {
     const auto [found, is_new] = names.try_emplace(x.id(), kConstant, constants_.size());
@@ -69,7 +69,7 @@ Tape::Tape(
 }
 
 Arrays Tape::replay(const Arrays& inputs, const Contents& module) const {
-  bool fits = inputs.size() == inputs_.size() && module.arrays().size() == ids_.size();
+  bool fits = inputs.size() == inputs_.size() && module.count() == ids_.size();
   for (size_t i = 0; fits && i < inputs.size(); ++i) {
     mx::Shape shape = inputs[i].shape();
     if (const int axis = free_axes_[i]; axis >= 0 && shape.size() == inputs_[i].shape.size()) {
@@ -82,12 +82,12 @@ Arrays Tape::replay(const Arrays& inputs, const Contents& module) const {
   }
   Arrays made;
   made.reserve(2 * nodes_.size());
-  const Arrays* kinds[] = {&inputs, &module.arrays(), &constants_, &made};
+  const Arrays* kinds[] = {&inputs, nullptr, &constants_, &made};
   const auto arrays_of = [&](const std::vector<Name>& names) {
     Arrays arrays;
     arrays.reserve(names.size());
     for (const auto& [kind, number] : names) {
-      arrays.push_back((*kinds[kind])[number]);
+      arrays.push_back(kind == kWeight ? module.array(number) : (*kinds[kind])[number]);
     }
     return arrays;
   };

@@ -175,23 +175,13 @@ Arrays route(Step& step, const Match& match, mx::Shape shape, mx::Stream stream)
   return routed;
 }
 
-// A projection as one of the numbers that `refusal` takes. Zero if there is none.
-int code_of(const Inputs& inputs, uint32_t projection) {
-  if (!inputs[place_of(projection)]) {
-    return 0;
-  }
-  const Layout layout = layout_of(inputs, projection);
-  return 1 + (inputs[place_of(projection, kBias)] != nullptr) +
-      2 * (layout.format + 16 * layout.group_size);
-}
-
 nb::object refusal(const Step& step, const Inputs& in, const Activation& f, mx::Stream stream) {
   constexpr uint32_t kFirst = kSharedFirst;
   const mx::array *up = in[place_of(kUp)], *shared = in[place_of(kFirst + kUp)];
-  const auto code = [&](uint32_t projection) { return code_of(in, projection); };
+  const auto code = [&](uint32_t projection) { return code_of_projection(in, projection); };
   const int kind = f.is_relu2 ? 2 : f.cubic != 0 ? 1 : f.offset != 0 ? 3 : 0;
   return step.refusal(
-      kExperts, stream, mlx_fused::code_of(in[kX]), in[kX]->size() > kFewTokens * in[kX]->shape(-1),
+      kExperts, stream, code_of(in[kX]), in[kX]->size() > kFewTokens * in[kX]->shape(-1),
       in[kX]->shape(-1), in[kChosen]->shape(-1), up->shape(1), shared ? shared->shape(0) : 0, kind,
       in[kChosenWeights] != nullptr, in[kSharedGateLogit] != nullptr, in[kResidual] != nullptr,
       code(kGate), code(kUp), code(kDown), code(kFirst + kGate), code(kFirst + kUp),

@@ -8,6 +8,17 @@ namespace mlx_fused {
 
 inline bool is_gathered_product(const Term& x) { return x.is("GatherQMM") || x.is("GatherMM"); }
 
+// A projection as one of the numbers that `refusal` takes. Zero if there is none.
+inline int code_of_projection(const experts::Inputs& inputs, uint32_t projection) {
+  using namespace experts;
+  if (!inputs[place_of(projection)]) {
+    return 0;
+  }
+  const Layout layout = layout_of(inputs, projection);
+  return 1 + (inputs[place_of(projection, kBias)] != nullptr) +
+      2 * (layout.format + 16 * layout.group_size);
+}
+
 struct ProjectionMatch {
   Operands<experts::kParts> parts = {};
   Term input;    // A whole of its own.

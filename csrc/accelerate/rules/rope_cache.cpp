@@ -33,14 +33,10 @@ struct Unbiased {
       return;
     }
     const mx::array &split = given.inputs()[0], &sum = split.inputs()[0];
-    if (!is_pending(sum) || !is_named(sum, "Add") || sum.primitive().stream() != stream) {
-      return;
-    }
-    const mx::array& all = sum.inputs()[1];
-    const int width = given.shape(1) * given.shape(3);
-    if (is_pending(all) && is_named(all, "Broadcast") && sum.shape(-1) == width &&
-        all.inputs()[0].shape() == mx::Shape{width}) {
-      bias = &all.inputs()[0];
+    const mx::array* added = added_bias(sum);
+    if (added && sum.primitive().stream() == stream &&
+        sum.shape(-1) == given.shape(1) * given.shape(3)) {
+      bias = added;
       heads = mx::swapaxes(mx::reshape(sum.inputs()[0], split.shape(), stream), 1, 2, stream);
     }
   }

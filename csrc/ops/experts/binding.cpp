@@ -1,6 +1,8 @@
 // The Python binding of the experts.
 #include "csrc/core/binding.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "csrc/core/arguments.h"
 #include "csrc/core/checks.h"
 #include "csrc/ops/experts/op.h"
@@ -98,8 +100,21 @@ mx::array bind_experts(
   return experts(inputs, read.activation(activation, limit), read.stream(stream));
 }
 
+Arrays bind_linear(Any x, nb::typed<nb::list, nb::any> projections) {
+  const ExpertArguments read(kOp);
+  Inputs inputs = {&read.array("x", x)};
+  const uint32_t count = checked_count(kOp, "len(projections)", nb::len(projections), 1, kRoles);
+  for (uint32_t i = 0; i < count; ++i) {
+    read.projection(inputs, kLinearSlots[i], nb::handle(projections[i]));
+  }
+  return linear(inputs, read.stream(nb::none()));
+}
+
 }  // namespace
 
-void define_family(nb::module_& module) { define_op(module, "experts", bind_experts); }
+void define_family(nb::module_& module) {
+  define_op(module, "experts", bind_experts);
+  define_op(module, "linear", bind_linear);
+}
 
 }  // namespace mlx_fused::experts

@@ -125,7 +125,6 @@ class Experts : public WithOperands<kInputs, Activation> {
   }
 };
 
-// x times the shared expert's up projection, and nothing else.
 class Linear : public WithOperands<kInputs, uint32_t> {
  public:
   using WithOperands::WithOperands;
@@ -134,31 +133,43 @@ class Linear : public WithOperands<kInputs, uint32_t> {
 
   std::vector<mx::Shape> output_shapes(const Arrays& arrays) override {
     const Inputs inputs = operands_of(arrays);
-    const mx::array &x = *inputs[kX], &weight = *inputs[place_of(kLinear)];
+    const mx::array& x = *inputs[kX];
     check_floating(kOp, "x", x);
     check_max_rank(kOp, "x", x, kMaxAxes + 1);
-    check_rank(kOp, "weight", weight, 2, "[outputs, width]");
-    check_projection(inputs, kLinear, {weight.shape(0)});
-    mx::Shape shape = x.shape();
-    shape.back() = weight.shape(0);
-    check_size(kOp, "The result", shape, 31);
-    return {shape};
+    std::vector<mx::Shape> shapes;
+    mx::Shape all = x.shape();
+    int64_t rows = 0;
+    for (const uint32_t slot : kLinearSlots) {
+      if (const mx::array* weight = inputs[place_of(slot)]) {
+        check_rank(kOp, "A weight", *weight, 2, "[outputs, width]");
+        if (x.ndim() == 0 || x.size() == 0 || weight->size() == 0) {
+          refuse(kOp, "No array may be empty, but got ", x.shape(), " and ", weight->shape());
+        }
+        check_projection(inputs, slot, {weight->shape(0)});
+        shapes.push_back(x.shape());
+        rows += shapes.back().back() = weight->shape(0);
+        all.back() = int(std::min<int64_t>(rows, INT32_MAX));
+        check_size(kOp, "The results", all, 30);
+      }
+    }
+    return shapes;
   }
 
  private:
   void evaluate(Backend& backend, const Arrays& arrays, Arrays& outputs) override {
-    backend.allocate(outputs[0], stream());
-    launch_linear(backend, operands_of(arrays), outputs[0], stream());
+    for (mx::array& out : outputs) {
+      backend.allocate(out, stream());
+    }
+    launch_linear(backend, operands_of(arrays), outputs, stream());
   }
 };
 
 }  // namespace
 
-mx::array linear(const mx::array& x, const Operands<kParts>& parts, mx::Stream stream) {
-  Inputs inputs = {&x};
-  std::ranges::copy(parts, &inputs[place_of(kLinear)]);
+Arrays linear(const Inputs& inputs, mx::Stream stream) {
   const auto primitive = std::make_shared<Linear>(stream, kOp, inputs, 0);
-  return outputs_of(primitive, Linear::inputs_of(inputs), {x.dtype()})[0];
+  const mx::Dtype dtype = inputs[kX]->dtype();
+  return outputs_of(primitive, Linear::inputs_of(inputs), {dtype, dtype, dtype, dtype});
 }
 
 Layout layout_of(const Inputs& inputs, uint32_t projection) {

@@ -33,8 +33,11 @@ Layout layout_of(const Inputs& inputs, uint32_t projection);
 
 mx::array experts(const Inputs& inputs, const Activation& activation, mx::Stream stream);
 
-// One projection alone, for the rule that takes the CPU's quantized products. Only the CPU has this
-// kernel. Neither x nor the weight may be empty.
-mx::array linear(const mx::array& x, const Operands<kParts>& parts, mx::Stream stream);
+// The projections whose places those of `linear` take, in order. Each of these multiplies x.
+constexpr uint32_t kLinearSlots[kRoles] = {
+    kGate, kUp, uint32_t(kSharedFirst) + kGate, uint32_t(kSharedFirst) + kUp};
+
+// For accelerate: x times each of up to kRoles matrices, plus its bias, in one launch.
+Arrays linear(const Inputs& inputs, mx::Stream stream);
 
 }  // namespace mlx_fused::experts

@@ -41,7 +41,7 @@ struct Plan {
 
   void add_matrix(const Inputs& inputs, uint32_t projection, uint32_t role, Alignment& alignment) {
     const mx::array* const* parts = &inputs[place_of(projection)];
-    const bool is_routed = projection < kSharedFirst;
+    const bool is_routed = parts[kWeight]->ndim() == 3;
     const Layout layout = layout_of(inputs, projection);
     Matrix& matrix = args.matrices[role];
     matrix.format = layout.format;
@@ -78,6 +78,7 @@ struct Plan {
     constexpr size_t kDecodingCost = 4;
     const uint32_t tokens = uint32_t(out.size() / out.shape(-1));
     args.tiles = divisor(tiles);
+    args.token_count = divisor(tokens);
     backend.launch(
         {.family = "experts",
          .kernel = kernel,
@@ -143,13 +144,19 @@ void launch_experts(
 }
 
 void launch_linear(
-    Backend& backend, const Inputs& inputs, const mx::array& out, mx::Stream stream) {
+    Backend& backend, const Inputs& inputs, const Arrays& outputs, mx::Stream stream) {
   Args args = {};
   args.width = inputs[kX]->shape(-1);
-  args.hidden_size[kRouted] = out.shape(-1);
-  Plan plan(backend, inputs, args, kX, {kLinear});
-  plan.bindings[kOut] = binding(&out, true);
-  plan.launch(backend, "linear", out, ceil_div(out.shape(-1), kPiece), 1, stream);
+  const auto [first, second, third, fourth] = kLinearSlots;
+  Plan plan(backend, inputs, args, kX, {first, second, third, fourth});
+  uint32_t stripes = 0;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const uint32_t rows = plan.args.hidden_size[i] = outputs[i].shape(-1);
+    stripes += ceil_div(rows, backend.max_threadgroup_bytes() > 0 ? kRows : kPiece);
+    plan.bindings[kOut + i] = binding(&outputs[i], true);
+  }
+  plan.launch(
+      backend, "linear", outputs[0], stripes, threads_for(ceil_div(args.width, kPiece)), stream);
 }
 
 }  // namespace mlx_fused::experts

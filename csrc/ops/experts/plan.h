@@ -13,9 +13,7 @@ void launch_experts(
     const mx::array& out,
     mx::Stream stream);
 
-// The projection whose place a lone one takes.
-constexpr uint32_t kLinear = uint32_t(kSharedFirst) + kUp;
-
-void launch_linear(Backend& backend, const Inputs& inputs, const mx::array& out, mx::Stream stream);
+void launch_linear(
+    Backend& backend, const Inputs& inputs, const Arrays& outputs, mx::Stream stream);
 
 }  // namespace mlx_fused::experts

@@ -7,7 +7,12 @@ from typing import NamedTuple
 from .replay import Status
 from .startup import Timing
 
-_NOUNS = {"gated_delta": "gated delta layers", "experts": "layers of experts", "route": "routers"}
+_NOUNS = {
+    "linear": "groups of quantized products",
+    "gated_delta": "gated delta layers",
+    "experts": "layers of experts",
+    "route": "routers",
+}
 
 
 def _reasons(verb: str, reasons: dict[str, str]) -> list[str]:
@@ -72,5 +77,6 @@ class Report:
                 rest = f"; stock where {why}" if why else ""
                 lines.append(f"  {count or 0} {noun} fused{rest}")
         lines += [f"  not compiled: {why}" for why in [self.not_compiled] if why]
-        lines += [f"  {timing}" for timing in self.tuning if timing.choice == "stock"]
+        # A model has a dozen sizes of products, and on a Mac stock is expected to keep them.
+        lines += [f"  {t}" for t in self.tuning if t.choice == "stock" and t.kernel != "linear"]
         return "\n".join(lines)

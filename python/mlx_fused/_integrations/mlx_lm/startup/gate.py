@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ...._backends import default_backend
 from ..paged.pools import Format
-from . import attention, blocks, check, delta, experts, norm, rope, router, tune
+from . import attention, blocks, check, delta, experts, linear, norm, rope, router, tune
 from .use import DTYPES, Use
 
 # For each kind of question, the uses that read its numbers.
@@ -19,6 +19,7 @@ USES: dict[str, tuple[type[Use], ...]] = {
     "experts": (experts.Experts,),
     "route": (router.Route,),
     "add_rms_norm": (norm.AddRmsNorm,),
+    "linear": (linear.Linear,),
 }
 
 _ADVICE = "Please run `mlx-fused selftest`, and put its output in a bug report."
@@ -33,6 +34,7 @@ class Gate:
         self._checked: set[tuple[object, Use]] = set()
         self._faults: dict[str, str] = {}  # By kernel. One wrong variant casts doubt on all.
         self._slower: set[Use] = set()
+        self._chosen: set[Use] = set()  # By a race.
 
     def judge(self, device: int, kind: str, *numbers: int) -> str | None:
         """The reason to leave a call to stock MLX, if there is one. `device` keeps memos apart."""
@@ -45,7 +47,11 @@ class Gate:
             if why := self._faults.get(use.kernel):
                 return why
             if use.as_timed() in self._slower:
-                return "stock MLX is faster on this device"
+                return (
+                    f"stock MLX is {'about as fast, or ' * use.has_to_win()}faster on this device"
+                )
+            if use.as_timed() not in self._chosen and use.has_to_win():
+                return "ours was not timed, and on this device it has to be clearly faster"
         return None
 
     def require_pools(self, format: Format | None, dtype: mx.Dtype, *sizes: int) -> None:
@@ -62,11 +68,14 @@ class Gate:
         """Ends the collecting. Returns whether anything is left out."""
         uses, self._collected = list(self._collected or ()), None
         self._check(uses, stacklevel=3)
-        uses = [use for use in uses if times and use.kernel not in self._faults]
-        timed = tune.time_uses(u for u in uses if not (u.cache == "paged" and self.why_no_pools))
+        uses = [use for use in uses if use.kernel not in self._faults]
+        raced = [u for u in uses if times and not (u.cache == "paged" and self.why_no_pools)]
+        timed = tune.time_uses(raced)
         self.timings = list(timed.values())
         self._slower = {use.as_timed() for use, one in timed.items() if one.choice == "stock"}
-        return bool(self._faults or self._slower)
+        self._chosen = {use.as_timed() for use in timed} - self._slower
+        untimed = (use for use in uses if use not in timed and use.has_to_win())
+        return bool(self._faults or self._slower or any(untimed))
 
     def _check(self, uses: Iterable[Use], stacklevel: int) -> None:
         try:

@@ -12,6 +12,7 @@ from ...._backends import on_gpu
 from .use import Race, Use
 
 # Ours is left out only if even its best round takes this many times as long as stock's median one.
+# One that has to win is left out unless that holds the other way round.
 _CLEARLY_SLOWER = 1.25
 
 # A race that ours seems to lose goes on beyond the usual rounds, in case that was noise.
@@ -58,6 +59,8 @@ def _run(use: Use, race: Race) -> Timing:
         if rounds > 1 and ratio > _HOPELESS and sum(ours) > _PATIENCE:
             break
     unit, is_slower = 1e6 / race.layers, ratio > _CLEARLY_SLOWER
+    if use.has_to_win():
+        is_slower = min(stock) / median(ours) <= _CLEARLY_SLOWER
     times = median(ours) * unit, median(stock) * unit
     return Timing(use.kernel, use.cache, race.shape, *times, "stock" if is_slower else "ours")
 

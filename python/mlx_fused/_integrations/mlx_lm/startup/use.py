@@ -95,6 +95,10 @@ class Use(ABC):
         """None if nothing can run in its place."""
         return None
 
+    def has_to_win(self) -> bool:
+        """Whether it is left to stock unless a race shows that ours is clearly faster."""
+        return False
+
     def normal(self, seed: int, *shape: int) -> mx.array:
         """It leaves the global random state alone."""
         return mx.random.normal(shape, key=mx.random.key(seed)).astype(self.dtype)

@@ -1,4 +1,4 @@
-"""One checked call of the experts. Calling an instance with a dtype runs it."""
+"""One checked call of the experts, or of linear. Calling an instance with a dtype runs it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from .... import moe
+from ...._extension import ext
 from ...verify.arrays import Inputs, bits_of, check_bits, check_close, encode
 from ...verify.oracle import Floats, Ints, sigmoid
 from . import oracle
@@ -142,3 +143,29 @@ class ExpertsCall:
             alone = moe.experts(**last, **options)  # type: ignore[arg-type]
             check_bits("the result of a token alone", bits_of(alone), bits_of(out)[-1])
         inputs.check([out])
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """The private op behind accelerate's rule of that name."""
+
+    rows: tuple[int, ...] = (8,)  # Of each projection.
+    formats: tuple[Format, ...] = ((4, 64),)  # Taken in turn.
+    width: int = 128
+    tokens: tuple[int, ...] = (2,)
+    biased: tuple[int, ...] = ()  # The projections that have a bias.
+    view: str = "contiguous"
+
+    def __call__(self, dtype: mx.Dtype) -> None:
+        rng, inputs = np.random.default_rng(9), Inputs(self.view)
+        x, exact_x = inputs.add("x", rng.standard_normal((*self.tokens, self.width)), dtype)
+        pairs = [
+            _projection(inputs, f"matrix {i}", (rows, self.width), format, i in self.biased, dtype)
+            for i, (rows, format) in enumerate(zip(self.rows, self.formats * 4, strict=False))
+        ]
+        outputs = ext.linear(x, [layer for layer, _ in pairs])
+        for i, (out, (_, exact)) in enumerate(zip(outputs, pairs, strict=True)):
+            terms = np.abs(exact_x) @ exact.terms.T + np.abs(exact.bias)
+            expected = exact_x @ exact.weight.T + exact.bias
+            check_close(f"result {i}", bits_of(out), dtype, expected, _ERROR * terms)
+        inputs.check(outputs)

@@ -1,10 +1,12 @@
 """The cases of the experts."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 
 from ...verify.arrays import LAYOUTS
 from ...verify.case import Named
-from .calls import ExpertsCall, Format
+from .calls import ExpertsCall, Format, LinearCall
 
 _ALL = "weights", "shared_logit", "residual"
 
@@ -75,4 +77,20 @@ def _values() -> Named:
     yield "products beyond float16", ExpertsCall(scale=1000)
 
 
-CASES = {"experts": (_formats, _sizes, _values)}
+def _linear() -> Named:
+    for bits, group in ((2, 32), (3, 64), (4, 64), (5, 128), (6, 64), (8, 32)):
+        yield f"{bits} bits in groups of {group}", LinearCall((33, 1), ((bits, group),), 256)
+    mixed = LinearCall((5, 64, 1, 35), ("mxfp4", (8, 32), "nvfp4", "mxfp8"), 96, biased=(1, 2))
+    for view in LAYOUTS:
+        yield f"four formats, {view}", replace(mixed, view=view)
+    yield "nvfp4 that ends in half a piece", LinearCall((3, 4, 5), ("nvfp4",), 48)
+    for width in (2880, 8192, 8256, 17_408):
+        yield f"rows of {width}", LinearCall((2, 5), width=width, tokens=(1,), biased=(0,))
+    for tokens in ((), (7,), (2, 3)):
+        yield (
+            f"tokens {tokens}",
+            LinearCall((6, 3), ("mxfp4",), 32, tokens, view="outer transposed"),
+        )
+
+
+CASES = {"experts": (_formats, _sizes, _values), "linear": (_linear,)}

@@ -1,4 +1,4 @@
-"""The contest of the experts: Qwen3.5-35B-A3B's in 4 bits, with the shared one and the residual."""
+"""Contests with Qwen3.5-35B-A3B's sizes in 4 bits. The experts have the shared one too."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,14 @@ from functools import partial
 import mlx.core as mx
 
 from ...._backends import on_gpu
+from ...._extension import ext
 from ...._integrations.mlx_lm.startup.experts import Experts, Format
+from ...._integrations.mlx_lm.startup.linear import Linear, in_turn
 from ...bench.timing import Chain, Contest
 
+_FOUR_BITS = Format("affine", 4, 64, False)
 _EXTRAS = "weights", "shared_logit", "residual"
-QWEN = Experts(
-    mx.bfloat16, False, 2048, 8, (512, 512), "silu", _EXTRAS, (Format("affine", 4, 64, False),) * 6
-)
+QWEN = Experts(mx.bfloat16, False, 2048, 8, (512, 512), "silu", _EXTRAS, (_FOUR_BITS,) * 6)
 
 
 def experts(tokens: int, use: Experts = QWEN, count: int | None = None) -> Contest:
@@ -43,5 +44,16 @@ def experts(tokens: int, use: Experts = QWEN, count: int | None = None) -> Conte
     return Contest(chain, partial(step, use.ours), {n: partial(step, f) for n, f in stock.items()})
 
 
-CONTESTS = {"experts": experts}
-MOST_TOKENS = {"experts": 128}
+def linear(tokens: int, width: int = 2048, rows: tuple[int, ...] = (8192, 4096, 32, 32)) -> Contest:
+    """By default, the projections that share the input of that model's gated delta layers."""
+    use = Linear(mx.bfloat16, False, width, tuple((n, _FOUR_BITS) for n in rows))
+    chain = Chain(sum(rows) * width * 9 // 16)
+    sets = [use.layers(seed, max(rows)) for seed in range(chain.sets)]
+    for arrays in (x := use.normal(99, 1, tokens, width), *sets):
+        mx.eval(arrays)
+    ours, stock = (in_turn(way, x, sets, chain.layers) for way in (ext.linear, use.stock))
+    return Contest(chain, ours, {"eager": stock})
+
+
+CONTESTS = {"experts": experts, "linear": linear}
+MOST_TOKENS = {"experts": 128, "linear": 8}

@@ -314,15 +314,15 @@ class CacheCall:
             return
         biases, sums = [], []
         for name, x in zip("qkv", (q, k, v), strict=True):
-            rows, bias = _by_token(x.expected), None
+            total, bias = _by_token(x.expected), None
             if name in self.biased:
-                bits = encode(rng.standard_normal(rows.shape[1:]), dtype)
+                bits = encode(rng.standard_normal(total.shape[1:]), dtype)
                 bias = place(bits.ravel(), dtype, self.bias_view).array
-                rows = bits_of(to_mlx(rows, dtype) + to_mlx(bits, dtype))  # Rounded as in stock.
+                total = bits_of(to_mlx(total, dtype) + to_mlx(bits, dtype))  # As stock rounds it.
             biases.append(bias)
-            sums.append(rows)
-        rest = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS, *biases
-        outputs: Any = ext.rope_cache(q.array, *operands, *rest)
+            sums.append(total)
+        rest = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS
+        outputs: Any = ext.rope_cache(q.array, *operands, *rest, *biases)
 
         positions = _positions(self.offset, batch, self.length)
         norm = decode(gains, dtype) if self.normed else None

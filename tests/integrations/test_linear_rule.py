@@ -1,0 +1,103 @@
+"""Quantized products that share an input become one launch, where that is allowed to happen."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from architectures import decode, decode_without_a_cache
+from helpers import normal, primitives
+from mlx_fused import accelerate
+from mlx_fused._integrations.mlx_lm.startup import linear, tune
+from small_models import LAYERS, assert_close, small, tokens
+
+
+def quantized(name="qwen2"):
+    model = small(name, intermediate_size=64)
+    nn.quantize(model, 32, 4)
+    return model
+
+
+def test_layer_has_four_launches_for_its_seven_products(device):
+    model = quantized()
+    mx.eval(expected := decode_without_a_cache(model))
+    report = accelerate(model, tune=False)
+    got, graph = decode(model)
+    assert (graph["Linear"], graph["QuantizedMatmul"]) == (4 * LAYERS + 1, 0)
+    assert report.rules["linear"] == graph["Linear"]
+    assert_close(got, expected)
+
+
+def test_gpu_leaves_many_tokens_to_stock(device):
+    accelerate(model := quantized(), tune=False)
+    assert "Linear" in primitives(model(tokens(2, 4)))
+    assert ("Linear" in primitives(model(tokens(3, 3)))) == (device == "cpu")
+
+
+def test_metal_keeps_stock_products_unless_ours_were_timed(emulated):
+    report = accelerate(model := quantized())
+    assert decode(model)[1]["Linear"] == report.rules["linear"] == 0
+    assert "has to be clearly faster" in report.left_to_stock["linear"]
+
+
+@pytest.mark.parametrize(("ours", "choice"), [(0.5, "ours"), (0.9, "stock"), (2, "stock")])
+def test_metal_takes_ours_only_if_they_are_clearly_faster(emulated, monkeypatch, ours, choice):
+    race = linear.Linear.race
+    monkeypatch.setattr(tune, "on_gpu", lambda: True)
+    monkeypatch.setattr(tune, "_seconds", lambda step: step if isinstance(step, float) else 1.0)
+    monkeypatch.setattr(
+        linear.Linear, "race", lambda use: race(use)._replace(ours=float(ours), stock=1.0)
+    )
+    model = quantized()
+    mx.eval(expected := decode_without_a_cache(model))
+    report = accelerate(model)
+    got, graph = decode(model)
+    assert {one.choice for one in report.tuning if one.kernel == "linear"} == {choice}
+    assert graph["Linear"] == report.rules["linear"] == (4 * LAYERS + 1) * (choice == "ours")
+    assert_close(got, expected)
+
+
+class Products(nn.Module):
+    def __init__(self, combine):
+        super().__init__()
+        mx.random.seed(0)
+        self.words, self.combine = nn.Embedding(100, 64), combine
+        self.layers = [nn.QuantizedLinear(64, 64, index % 2 == 0, 32) for index in range(6)]
+
+    def __call__(self, ids, cache=None):
+        return self.combine(self.words(ids), self.layers)
+
+
+def with_weights_from_a_product(x, layers):
+    weights = mx.quantize(layers[0](x).reshape(-1, 64), 32)
+    return mx.quantized_matmul(x, *weights, group_size=32)
+
+
+def with_two_biases(x, layers):
+    y = layers[1](x)
+    return (y + normal(64)) * (y + normal(64, seed=1))
+
+
+def untransposed(x, layers):
+    one = layers[1]
+    return one(x) + mx.quantized_matmul(x, one.weight, one.scales, one.biases, False, 32)
+
+
+# What a model does with its products, and the launches of ours that it gets.
+SHAPES = {
+    "six on one input": (lambda x, layers: mx.stack([one(x) for one in layers]), 2),
+    "one twice": (lambda x, layers: layers[0](x) * layers[0](x), 1),
+    "a chain": (lambda x, layers: layers[0](layers[1](x)) + layers[2](x), 2),
+    "a bias from another": (lambda x, layers: layers[1](x) + layers[3](x)[0, 0], 0),
+    "weights from another": (with_weights_from_a_product, 0),
+    "two biases": (with_two_biases, 1),
+    "a bias in float16": (lambda x, layers: layers[1](x) + normal(64, dtype=mx.float16), 1),
+    "not transposed": (untransposed, 1),
+}
+
+
+@pytest.mark.parametrize(("combine", "launches"), SHAPES.values(), ids=SHAPES)
+def test_any_graph_of_products_keeps_its_values(device, combine, launches):
+    accelerate(model := Products(combine), tune=False)
+    got = model(tokens(1, 2))
+    assert primitives(got).count("Linear") == launches
+    assert_close(got, Products(combine)(tokens(1, 2)))
