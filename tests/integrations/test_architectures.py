@@ -17,6 +17,22 @@ from versions import OLD_MLX, skip_old_mlx_lm
 # The table needs every outcome, so one worker computes them all, once.
 pytestmark = pytest.mark.xdist_group("architectures")
 
+# One of each kind runs without --long.
+USUAL = [
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "gemma4_text",
+    "gpt_oss",
+    "glm4_moe_lite",
+    "jamba",
+]
+
+
+def mostly_long(names):
+    return [pytest.param(name, marks=() if name in USUAL else pytest.mark.long) for name in names]
+
 
 @cache
 def outcome(name):
@@ -29,7 +45,7 @@ def test_every_architecture_has_a_checkpoint():
     assert {architecture(name) for name in CHECKPOINTS} == set(architectures.names())
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", mostly_long(CHECKPOINTS))
 def test_logits_agree_and_a_step_launches_what_the_report_lists(name):
     if name in NOT_TRIED:
         pytest.skip(NOT_TRIED[name])
@@ -50,7 +66,7 @@ def has_experts(name):
     return any("Switch" in type(one).__name__ for one in architectures.build(name).modules())
 
 
-@pytest.mark.parametrize("name", [name for name in TRIED if name not in architectures.AT_ODDS])
+@pytest.mark.parametrize("name", mostly_long(n for n in TRIED if n not in architectures.AT_ODDS))
 def test_experts_that_are_fused_are_so_with_quantized_weights_too(name):
     if not (count := outcome(name)[0].report.rules["experts"]):
         assert not has_experts(name) or "experts" in outcome(name)[0].report.left_to_stock
@@ -113,6 +129,7 @@ def test_a_step_rotated_one_position_late_would_exceed_the_tolerance(name, monke
         assert distance(got, expected) > 10 * TOLERANCE * mx.abs(expected).max().item()
 
 
+@pytest.mark.long
 @skip_old_mlx_lm("is not the one that the table describes")
 def test_table_in_the_docs_is_current():
     expected = architectures.table({name: outcome(name) for name in TRIED})

@@ -142,7 +142,7 @@ def test_choice_withstands_noise_and_takes_little_time(monkeypatch, ours, stock,
 
     steps = (partial(step, itertools.cycle(own)) for own in (ours, stock))
     monkeypatch.setattr(tune, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    use = SimpleNamespace(kernel="any", cache="")
+    use = SimpleNamespace(kernel="any", cache="", has_to_win=lambda: False)
     assert tune._run(use, Race("", 1, *steps)).choice == choice
     assert now[0] < 0.1 + 3 * max(ours) / 1e6
 

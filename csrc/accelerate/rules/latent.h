@@ -68,8 +68,15 @@ struct Latent {
     return x.inputs()[0].shape() == one_head ? x.inputs()[0] : x;
   }
 
+  static std::tuple<int, int, mx::QuantizationMode, bool> state_of(const mx::array& product) {
+    return static_cast<const mx::QuantizedMatmul&>(product.primitive()).state();
+  }
+
+  // A product with one input more would have a global scale.
   static const mx::array* expanded_from(const mx::array& x) {
-    const bool is_product = is(x, "Matmul") || is(x, "QuantizedMatmul");
+    const bool is_product = is(x, "Matmul") ||
+        (is(x, "QuantizedMatmul") &&
+         x.inputs().size() == (std::get<2>(state_of(x)) == mx::QuantizationMode::Affine ? 4 : 3));
     return is_product ? &shared_by_heads(x.inputs()[0]) : nullptr;
   }
 
@@ -81,8 +88,7 @@ struct Latent {
       return mx::matmul(x, transposes ? mx::swapaxes(in[1], -1, -2, s) : in[1], s);
     }
     using enum mx::QuantizationMode;
-    const auto [group_size, bits, mode, transpose] =
-        static_cast<const mx::QuantizedMatmul&>(product.primitive()).state();
+    const auto [group_size, bits, mode, transpose] = state_of(product);
     const char* name = mode == Affine ? "affine"
         : mode == Mxfp4               ? "mxfp4"
         : mode == Mxfp8               ? "mxfp8"

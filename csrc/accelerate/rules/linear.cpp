@@ -85,6 +85,8 @@ void fuse(Step& step, Graph& graph, const Group& group) {
     step.declined(kLinear, why);
   } else if (graph.replace(found, std::move(put))) {
     step.applied(kLinear);
+  } else {
+    step.declined(kLinear, "products of one input depend on one another");
   }
 }
 

@@ -149,7 +149,8 @@ class Linear : public WithOperands<kInputs, uint32_t> {
         shapes.push_back(x.shape());
         rows += shapes.back().back() = weight->shape(0);
         all.back() = int(std::min<int64_t>(rows, INT32_MAX));
-        check_size(kOp, "The results", all, 30);
+        check_size(
+            kOp, "The results", all, stream().device == mx::Device::cpu ? 31 : kLog2MaxElements);
       }
     }
     return shapes;

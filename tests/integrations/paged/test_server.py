@@ -85,6 +85,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(server):
     assert after["reused_tokens"] - before["reused_tokens"] == cached
 
 
+@pytest.mark.long
 def test_those_that_wait_for_a_prefix_go_on_if_its_request_hangs_up(server):
     prefix = words(2500, 65)
     server.hang_up(0, prompt=text_of(prefix + words(2500, 0)))
@@ -256,6 +257,7 @@ def test_byte_limit_of_the_prompt_cache_counts_a_shared_prefix_once(tmp_path, wa
         assert server.ask(prompts[0], 2, **way).cached == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["dense", "windowed", "hybrid"])
 def test_requests_beyond_the_budget_take_turns(tmp_path, kind):
     limit = 700 * TOKEN

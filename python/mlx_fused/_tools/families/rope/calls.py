@@ -321,8 +321,8 @@ class CacheCall:
                 total = bits_of(to_mlx(total, dtype) + to_mlx(bits, dtype))  # As stock rounds it.
             biases.append(bias)
             sums.append(total)
-        rest = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS
-        outputs: Any = ext.rope_cache(q.array, *operands, *rest, *biases)
+        rest: Any = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS, *biases
+        outputs: Any = ext.rope_cache(q.array, *operands, *rest)
 
         positions = _positions(self.offset, batch, self.length)
         norm = decode(gains, dtype) if self.normed else None
