@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from emulator import Emulator
 from mlx_fused._backends import CPU_VARIANTS, GPU_VARIANTS, Variant, default_backend
-from mlx_fused._integrations.mlx_lm.startup import check
+from mlx_fused._integrations.mlx_lm.startup import check, tune
 from mlx_fused._tools.verify.arrays import DTYPES
 from toolchain import CACHE, LLVM, require
 
@@ -53,11 +53,19 @@ _fault_of = check.fault_of
 _fault_on = cache(lambda backend, use: _fault_of(use))
 check.fault_of = lambda use: _fault_on(default_backend(), use)
 
+# The same goes for the tuning, on a GPU that the workers share.
+_time_uses = tune.time_uses
+_timed_on = cache(lambda device, use: _time_uses([use]))
+tune.time_uses = lambda uses: {
+    use: timing for use in uses for timing in _timed_on(str(mx.default_device()), use).values()
+}
+
 
 @pytest.fixture
 def fresh_checks(monkeypatch):
-    """The start-up check remembers nothing, as outside the tests."""
+    """The start-up check and the tuning remember nothing, as outside the tests."""
     monkeypatch.setattr(check, "fault_of", _fault_of)
+    monkeypatch.setattr(tune, "time_uses", _time_uses)
 
 
 @pytest.fixture(scope="session")

@@ -18,16 +18,7 @@ from versions import OLD_MLX, skip_old_mlx_lm
 pytestmark = pytest.mark.xdist_group("architectures")
 
 # One of each kind runs without --long.
-USUAL = [
-    "llama",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5_moe",
-    "gemma4_text",
-    "gpt_oss",
-    "glm4_moe_lite",
-    "jamba",
-]
+USUAL = ["llama", "qwen3", "qwen3_moe", "qwen3_5_moe", "gemma4_text", "gpt_oss", "glm4_moe_lite"]
 
 
 def mostly_long(names):

@@ -39,6 +39,7 @@ def test_metal_keeps_stock_products_unless_ours_were_timed(emulated):
     assert "has to be clearly faster" in report.left_to_stock["linear"]
 
 
+@pytest.mark.usefixtures("fresh_checks")
 @pytest.mark.parametrize(("ours", "choice"), [(0.5, "ours"), (0.9, "stock"), (2, "stock")])
 def test_metal_takes_ours_only_if_they_are_clearly_faster(emulated, monkeypatch, ours, choice):
     race = linear.Linear.race

@@ -17,6 +17,8 @@ from mlx_fused._integrations.mlx_lm.startup import attention, tune
 from mlx_fused._integrations.mlx_lm.startup.use import Race
 from small_models import LAYERS, assert_close, small, tokens
 
+pytestmark = pytest.mark.usefixtures("fresh_checks")
+
 SLOWER = "stock MLX is faster on this device"
 CACHES = {
     "dense": lambda: caches.BatchKVCache([1, 0]),
