@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -17,7 +16,7 @@ class Graph {
  public:
   // The pending nodes behind `roots`, as far as the arrays that the call was given. This does not
   // recurse, since a graph may be thousands of layers deep.
-  Graph(const Arrays& roots, const auto& is_given) : numbers_(kUsualNodes, &memory_) {
+  Graph(const Arrays& roots, const auto& is_given) : numbers_(kUsualNodes) {
     std::vector<std::pair<const mx::array*, size_t>> path;  // With the next input of each.
     path.reserve(kUsualNodes);
     nodes_.reserve(kUsualNodes);
@@ -124,9 +123,7 @@ class Graph {
   }
 
   Arrays nodes_;
-  std::pmr::monotonic_buffer_resource memory_;  // It spares each node a call of malloc.
-  std::pmr::unordered_map<uintptr_t, int>
-      numbers_;  // Each array's place in nodes_, or -1 if given.
+  std::unordered_map<uintptr_t, int> numbers_;  // Each array's place in nodes_, or -1 if given.
   // A replacement can give a node inputs that come after it. For each node, this has the first such
   // node that may depend on it.
   std::vector<int> first_users_;
