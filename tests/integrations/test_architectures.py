@@ -77,6 +77,13 @@ def can_quantize(module):
     return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
 
+def is_safe_to_quantize(module):
+    """On CUDA, MLX's product of these shapes reads past its arrays in half precision."""
+    return can_quantize(module) and (
+        module.weight.shape[-2] % 128 > 0 or module.weight.shape[-1] not in (64, 128)
+    )
+
+
 # Dense, windowed, MLA with experts, hybrid with experts, and with sinks.
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
 @pytest.mark.parametrize("paged", [False, True], ids=["plain", "paged"])
@@ -85,9 +92,11 @@ def test_4_bit_model_in_bfloat16_is_as_near_to_float32_as_stock_is(device, name,
         pytest.skip("with this MLX, stock's own error on it varies too much to be a measure")
 
     def quantized(dtype):
-        model = architectures.build(name, moe_intermediate_size=32, intermediate_size=64)
+        model = architectures.build(
+            name, hidden_size=192, moe_intermediate_size=32, intermediate_size=64
+        )
         model.set_dtype(mx.bfloat16)
-        nn.quantize(model, 32, 4, class_predicate=lambda _, one: can_quantize(one))
+        nn.quantize(model, 32, 4, class_predicate=lambda _, one: is_safe_to_quantize(one))
         model.set_dtype(dtype)
         return model
 

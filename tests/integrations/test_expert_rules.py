@@ -401,28 +401,3 @@ def test_sum_and_norm_are_fused_only_where_that_keeps_both(device):
     assert norm_after(mx.add, weight=lambda total, gain: gain * total[0, 0]) == 0
     other = mx.new_stream(mx.default_device())
     assert norm_after(lambda x, y: mx.add(x, y, stream=other)) == 0
-
-
-@pytest.mark.parametrize("mode", ["affine", "mxfp4", "mxfp8", "nvfp4"])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 40)])
-def test_quantized_products_are_ours_on_the_cpu_alone(backend, mode, shape):
-    class Product(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = [nn.Linear(96, 70).to_quantized(16 if mode == "nvfp4" else 32, mode=mode)]
-
-        def __call__(self, ids, cache=None):
-            return self.layers[0](self.rows(ids))
-
-        def rows(self, ids):
-            return mx.sin(ids[..., None] * mx.arange(192.0))[..., ::2]
-
-    accelerate(model := Product())
-    one, ids = model.layers[0], tokens(*shape)
-    got = model(ids)
-    assert ("Linear" in primitives(got)) == (backend == "cpu")
-    if backend == "cpu":
-        parts = one.weight, one.scales, one.get("biases"), one.group_size, one.bits, mode
-        weight = mx.dequantize(*parts, dtype=mx.float32).astype(mx.float64)
-        exact = (model.rows(ids).astype(mx.float64)[..., None, :] * weight).sum(-1) + one.bias
-        assert_close(got, exact, 1e-6)

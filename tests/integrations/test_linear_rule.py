@@ -102,3 +102,32 @@ def test_any_graph_of_products_keeps_its_values(device, combine, launches):
     got = model(tokens(1, 2))
     assert primitives(got).count("Linear") == launches
     assert_close(got, Products(combine)(tokens(1, 2)))
+
+
+class StridedProduct(nn.Module):
+    def __init__(self, mode):
+        super().__init__()
+        self.layers = [nn.Linear(96, 70).to_quantized(16 if mode == "nvfp4" else 32, mode=mode)]
+
+    def __call__(self, ids, cache=None):
+        return self.layers[0](self.rows(ids))
+
+    def rows(self, ids):
+        return mx.sin(ids[..., None] * mx.arange(192.0))[..., ::2]
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("has_many", [False, True])
+def test_each_format_gives_what_its_dequantized_weights_do(device, mode, has_many):
+    accelerate(model := StridedProduct(mode), tune=False)
+    one, ids = (
+        model.layers[0],
+        tokens(3, 40) if has_many and device == "cpu" else tokens(1 + has_many, 1),
+    )
+    got = model(ids)
+    assert "Linear" in primitives(got)
+    parts = one.weight, one.scales, one.get("biases"), one.group_size, one.bits, mode
+    weight, rows = mx.dequantize(*parts, dtype=mx.float32), model.rows(ids)
+    with mx.stream(mx.cpu):
+        exact = (rows.astype(mx.float64)[..., None, :] * weight).sum(-1) + one.bias
+        assert_close(got, exact, 1e-6)

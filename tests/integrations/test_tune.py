@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx_lm.models import cache as caches
 
@@ -109,6 +110,26 @@ def test_experts_that_are_slow_only_for_many_tokens_are_kept_for_few(slow, monke
     accelerate(model := build("qwen3_moe"))
     counts = [primitives(model(tokens(rows, 1))).count("Experts") for rows in (4, 5)]
     assert counts == [2, 0]
+
+
+def test_no_race_has_a_quantized_row_that_mlx_reads_past_on_cuda(slow, monkeypatch):
+    model, product, sizes = build("qwen3_5_moe"), mx.gather_qmm, set()
+    nn.quantize(model, 32, 4)
+    run = tune._run
+
+    def noted(x, *args, **kwargs):
+        sizes.add(x.shape[-1])
+        return product(x, *args, **kwargs)
+
+    def timed(use, race):
+        with monkeypatch.context() as patch:
+            patch.setattr(mx, "gather_qmm", noted)
+            race.stock()
+        return run(use, race._replace(ours=tuple, stock=tuple))
+
+    monkeypatch.setattr(tune, "_run", timed)
+    assert {"experts", "linear"} <= {one.kernel for one in accelerate(model).tuning}
+    assert min(sizes) == 3 * 128
 
 
 def test_without_tuning_nothing_is_timed_or_left_out(slow):

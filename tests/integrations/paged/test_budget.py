@@ -59,7 +59,10 @@ def test_memory_stays_within_the_budget_while_the_pools_grow(device, options):
     with pytest.raises(MemoryError):
         fill()
     assert 0.9 * limit < cache_stats(model)["used_bytes"] <= limit
-    assert mx.get_peak_memory() - before < 1.02 * limit
+    # MLX's builds for a GPU round each array up to a page.
+    arrays = 2 * len(caches) * (3 if options else 1)
+    pages = arrays * 2**14 * mx.is_available(mx.Device(mx.gpu))
+    assert mx.get_peak_memory() - before < 1.02 * limit + pages
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,10 +9,11 @@ from mlx_lm.models.cache import make_prompt_cache
 from architectures import build, decode, decode_without_a_cache, serve, serve_without_a_cache
 from helpers import normal, primitives
 from mlx_fused import accelerate
-from paged_caches import PAGED, merged, prompted
+from paged_caches import merged, prompted
 from small_models import assert_close, tokens
 from versions import skip_old_mlx_lm
 
+UNTUNED = {"paged": True, "tune": False}  # At these sizes, stock may win a race.
 SIZES = {"kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 32}
 NAMES = ["deepseek_v3", pytest.param("mistral4", marks=skip_old_mlx_lm("has no such model"))]
 
@@ -26,7 +27,7 @@ def latent_model(name="deepseek_v3", **changes):
 @pytest.mark.parametrize("new", [1, 4, 16])
 def test_step_of_a_ragged_batch_gathers_nothing(device, name, bits, new):
     model, stock = latent_model(name), latent_model(name)
-    accelerate(model, paged=True, **{"kv_bits": bits, "kv_group_size": 32} if bits else {})
+    accelerate(model, **UNTUNED, **{"kv_bits": bits, "kv_group_size": 32} if bits else {})
     prompts, more = [tokens(1, n, n) for n in (300, 3, 40)], tokens(3, new)
     caches = [make_prompt_cache(model) for _ in prompts]
     mx.eval([model(one, cache=cache) for one, cache in zip(prompts, caches, strict=True)])
@@ -42,7 +43,7 @@ def test_step_of_a_ragged_batch_gathers_nothing(device, name, bits, new):
 def test_batches_are_served_as_without_a_cache(backend, heads):
     model = latent_model(num_attention_heads=heads, num_key_value_heads=heads)
     mx.eval(expected := serve_without_a_cache(model))
-    assert len(accelerate(model, **PAGED).attention) == 2
+    assert len(accelerate(model, **UNTUNED).attention) == 2
     assert_close(serve(model), expected)
 
 
@@ -53,13 +54,13 @@ def test_quantized_weights_are_absorbed(mode, bits):
         heads = ("embed_q", "unembed_out")
         nn.quantize(model, 32, bits, mode=mode, class_predicate=lambda p, _: p.endswith(heads))
         mx.eval(expected := decode_without_a_cache(model))
-        accelerate(model, **PAGED)
+        accelerate(model, **UNTUNED)
         assert_close(decode(model)[0], expected)
         assert "GatherRows" not in primitives(model(tokens(1, 3), cache=prompted(model, 5)))
 
 
 def test_prompt_goes_to_stock(device):
-    accelerate(model := latent_model(), **PAGED)
+    accelerate(model := latent_model(), **UNTUNED)
     assert "PagedAttention" not in primitives(model(tokens(1, 17), cache=prompted(model, 5)))
 
 
@@ -118,7 +119,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("part", NEAR_MISSES)
 def test_layer_that_is_nearly_mla_keeps_its_values(device, part):
     model, stock = (Model({part: NEAR_MISSES[part]}) for _ in range(2))
-    accelerate(model, **PAGED)
+    accelerate(model, **UNTUNED)
     got, expected = (one(tokens(1, 3), cache=prompted(one, 6)) for one in (model, stock))
     assert ("PagedAttention" in primitives(got)) == (not part)
     assert_close(got, expected)

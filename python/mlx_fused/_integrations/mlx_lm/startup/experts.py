@@ -24,6 +24,10 @@ _TURN = 1024
 _RACES = (1, 8), (16, 2)
 _RACE_BYTES = 256 << 20  # Of the experts that a race takes turns with.
 
+# On CUDA, MLX's quantized matrix product always fetches three tiles of a row, of up to 128 features
+# each. On a shorter row it reads past its arrays, which can end the process, so no race has one.
+SHORTEST_RACED_ROW = 3 * 128
+
 
 @cache
 def _activation(name: str) -> Callable[..., mx.array]:
@@ -198,6 +202,12 @@ class Experts(Use):
         yield Comparison([use.ours(x, indices, layers, extras)], [exact])
 
     def race(self) -> Race:
+        width, routed, shared = (
+            n and max(n, SHORTEST_RACED_ROW) for n in (self.width, *self.hidden)
+        )
+        return replace(self, width=width, hidden=(routed, shared))._race()
+
+    def _race(self) -> Race:
         tokens, depth = _RACES[self.has_many_tokens]
         bits = sum(one.bits or 8 * self.dtype.size for one in self.formats[:3] if one)
         fitting = 8 * _RACE_BYTES // (bits * self.width * self.hidden[0])

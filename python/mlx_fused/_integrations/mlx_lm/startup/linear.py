@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ...._backends import default_backend
 from ...._extension import ext
-from .experts import Format, Layer
+from .experts import SHORTEST_RACED_ROW, Format, Layer
 from .use import DTYPES, Comparison, Race, Use, chained
 
 # A row of more features only takes more turns of the same loop.
@@ -70,6 +70,9 @@ class Linear(Use):
         yield Comparison([mx.concatenate(ext.linear(x, layers), -1)], [mx.concatenate(exact, -1)])
 
     def race(self) -> Race:
+        return replace(self, width=max(self.width, SHORTEST_RACED_ROW))._race()
+
+    def _race(self) -> Race:
         row = self.width * max(format.bits for _, format in self.projections) // 8
         most_rows = _RACE_BYTES // _FEWEST_LAYERS // row // len(self.projections)
         rows = sum(min(own, most_rows) for own, _ in self.projections)
