@@ -42,7 +42,7 @@ FAULTS = {
     "shader: swapped constants": (ENTRY, "constant_1, constant_2", "constant_2, constant_1"),
     "shader: misnamed entry point": (ENTRY, '"rope"', '"ropes"'),
     "shader: wrong dtype": (CONSTANTS, "function<Float16", "function<BFloat16"),
-    "shader: absent buffer is written": (BODY, "if (part.has_out)", "if (true)"),
+    "shader: absent buffer is written": (BODY, "if (to.writes_out)", "if (true)"),
     "shader: 32-bit offset": (
         ADDRESS,
         "int64_t(place.block) * pool.block",
@@ -291,7 +291,7 @@ FAULTS = {
     "rule: padding is ignored": (ATTENTION, "mask->padding ? &*", "false ? &*"),
     "bookkeeping: a shared block is not copied": (
         f"{PAGED}sequences.py",
-        " and row.blocks[-1].filled == fill",
+        " and last.filled == fill",
         "",
     ),
     "bookkeeping: leases end at once": (
@@ -325,6 +325,46 @@ FAULTS = {
         f"{PAGED}prefixes/tree.py",
         "(node.state and length == node.end)",
         "node.state",
+    ),
+    "bookkeeping: a shared recent block is not copied": (
+        f"{PAGED}indices.py",
+        "written[4:6] * bool(advance.recent_copies)",
+        "[]",
+    ),
+    "bookkeeping: a trim leaves the recent keys": (
+        f"{PAGED}sequences.py",
+        "recent=recent_until(self.recent, length)",
+        "recent=self.recent",
+    ),
+    "bookkeeping: a prefix loses its recent keys": (
+        f"{PAGED}prefixes/layers.py",
+        "recent.get(lane)",
+        "None",
+    ),
+    "shader: recent keys are attended to twice": (
+        "kernels/attention/tasks.h",
+        "keys.end -= smaller(a.left_to_prior,",
+        "keys.end -= smaller(a.left_to_prior / 2,",
+    ),
+    "shader: the merge drops the recent keys": (
+        "kernels/attention/gpu_merge.h",
+        "a.batch.left_to_prior != 0",
+        "false",
+    ),
+    "shader: a query lacks its transform": (
+        "kernels/attention/gpu.h",
+        "  hadamard_within<8>(sums);\n",
+        "",
+    ),
+    "shader: a wrong sign in the transform": (
+        "kernels/paged/hadamard.h",
+        "0x96696996u",
+        "0x69966996u",
+    ),
+    "shader: a recent slot is not checked": (
+        "kernels/rope/locate.h",
+        "slot >= a.recent_capacity",
+        "a.recent_capacity == 0",
     ),
     "bookkeeping: a window with a gap is reused": (
         f"{PAGED}prefixes/tree.py",

@@ -40,6 +40,9 @@ def state():
     with budget.lock, prefixes._lock:
         nodes = [node for model in prefixes._models.values() for node in model.tree.nodes()]
         kept = {block for node in nodes for lane in node.lanes for block in lane if block}
+        kept |= {
+            block for node in nodes for one in node.recent.values() for block in one.row.blocks
+        }
         return {
             "leaked blocks": sum(store.blocks_in_use() for store in budget.stores) - len(kept),
             "replayed steps": sum(x.replayed_steps for x in gc.get_objects() if type(x) is Status),

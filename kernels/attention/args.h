@@ -13,10 +13,13 @@ enum Buffer : uint32_t {
   kKvLens,
   kCuSeqlens,
   kKvStarts,
+  kKvEnds,
   kBlockTable,
   kQ,
   kQv,
   kSinks,
+  kPrior,
+  kPriorLse,
   kKPool,
   kKScales,
   kKBiases,
@@ -33,6 +36,7 @@ struct IndexBuffers {
   const MF_DEVICE uint8_t* kv_lens;
   const MF_DEVICE uint8_t* cu_seqlens;
   const MF_DEVICE uint8_t* kv_starts;
+  const MF_DEVICE uint8_t* kv_ends;
   const MF_DEVICE uint8_t* block_table;
 };
 
@@ -42,6 +46,8 @@ struct Buffers {
   const MF_DEVICE typename T::Bits* q;
   const MF_DEVICE typename T::Bits* qv;
   const MF_DEVICE typename T::Bits* sinks;
+  const MF_DEVICE typename T::Bits* prior;  // The `out` and the `lse` of a call on other keys.
+  const MF_DEVICE float* prior_lse;
   PoolInputs<T> k_pool;
   PoolInputs<T> v_pool;
   MF_DEVICE typename T::Bits* out;
@@ -92,6 +98,7 @@ struct Batch {
   IndexArray kv_lens;
   IndexArray cu_seqlens;
   IndexArray kv_starts;
+  IndexArray kv_ends;  // The keys before these are never left to the prior.
   Paging paging;
   int64_t known_lengths[2];  // They take the place of kv_lens if that is no array.
   int64_t window;
@@ -99,6 +106,8 @@ struct Batch {
   uint32_t tokens;
   uint32_t capacity;  // No key past this many has a block.
   uint32_t causal;
+  uint32_t left_to_prior;  // Each query's last keys. It is zero without a prior.
+  uint32_t unused;
 };
 
 // How sequences are split, and where the results of their spans wait for the merge. A slot has
@@ -168,7 +177,7 @@ struct Args {
   Splitting splitting;
   Partition partition;
 };
-static_assert(sizeof(Args) == 568, "host and device must agree");
+static_assert(sizeof(Args) == 616, "host and device must agree");
 
 // Only the shapes with at least this many features for a lane have the code for qv.
 enum : uint32_t { kFewestFeaturesWithQv = 8 };

@@ -5,6 +5,7 @@
 #include "kernels/attention/cpu_math.h"
 #include "kernels/attention/softmax.h"
 #include "kernels/attention/tasks.h"
+#include "kernels/paged/cpu_hadamard.h"
 #include "kernels/paged/cpu_read.h"
 
 namespace mlx_fused::attention {
@@ -28,20 +29,33 @@ void write_sums(Row<T> row, const Block* sums, uint32_t size, float factor) {
 }
 
 template <typename T>
+void add_sums(Block* sums, Row<T> others, uint32_t size, Rescales rescales) {
+  for_blocks(size, true, [&](uint32_t at, auto count) {
+    const Block own = sums[at / kBlock] * rescales.own;
+    const Block other = others.load(at, count) * rescales.other;
+    sums[at / kBlock] = {own.even + other.even, own.odd + other.odd};
+  });
+}
+
+template <typename T>
 void write_output(
     const Buffers<T>& b,
     const Args& a,
     Sequence sequence,
     Column column,
     Softmax softmax,
-    const Block* sums) {
+    Block* sums) {
+  const uint32_t row = output_row(a, sequence, column);
+  if (a.batch.left_to_prior) {
+    const Row<T> prior(b.prior + int64_t(row) * a.v_size, 1);
+    add_sums(sums, prior, a.v_size, merge(softmax, softmax_of_prior(b.prior_lse[row])));
+  }
   const bool has_sink = a.sinks.type != kNoWeights && sequence.index < a.batch.sequences;
   uint32_t sink[kBlock] = {};
   if (has_sink) {
     widen_weights<T>(sink, b.sinks, a.sinks, column.head * a.sinks.stride, 1);
   }
   const Ending ending = finish(softmax, has_sink, Scalar::as_float(sink[0]));
-  const uint32_t row = output_row(a, sequence, column);
   write_sums(Row<T>(b.out + int64_t(row) * a.v_size, 1), sums, a.v_size, ending.factor);
   if (a.has_lse) {
     b.lse[row] = ending.lse;
@@ -118,6 +132,9 @@ class Attender {
         to += blocks_for(size);
       };
       load(b_.q, a_.q, a_.k_size);
+      if (a_.k_pool.has_hadamard) {
+        hadamard_groups(&queries_[c * k_blocks_], a_.k_size, a_.k_pool.log2_group_size);
+      }
       if (a_.has_qv) {
         load(b_.qv, a_.qv, a_.v_size);
       }
@@ -274,11 +291,7 @@ void merge_spans(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t en
       for (uint32_t span = 0; span < spans; ++span, ++slot) {
         const float* from = b.partials + partial_offset(a, slot, column.head);
         const Rescales rescales = merge(softmax, read<Softmax>(from + a.splitting.pitch - 4));
-        for_blocks(a.v_size, true, [&](uint32_t at, auto count) {
-          const Block own = sums[at / kBlock] * rescales.own;
-          const Block other = as_row(from).load(at, count) * rescales.other;
-          sums[at / kBlock] = {own.even + other.even, own.odd + other.odd};
-        });
+        add_sums(sums.data(), as_row(from), a.v_size, rescales);
       }
       write_output(b, a, sequence, column, softmax, sums.data());
     }

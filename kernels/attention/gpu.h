@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/key_tile.h"
+#include "kernels/paged/hadamard.h"
 
 namespace mlx_fused {
 namespace attention {
@@ -37,6 +38,30 @@ MF_FUNC uint32_t query_feature(Workspace<T> w, uint32_t i) {
       8 * run_along<T>(w.keys.bits != 0, i % 4, operand % together);
 }
 
+// The run from `feature` on of a query's transform, for keys that have one.
+template <typename T>
+MF_FUNC Run<T, 8> transformed_run(
+    const MF_DEVICE typename T::Bits* q,
+    const MF_CONSTANT QueryArgs& q_args,
+    uint32_t log2_group_size,
+    uint32_t feature) {
+  const uint32_t runs = 1u << (log2_group_size - 3), own = feature / 8 & (runs - 1);
+  q += (feature - 8 * own) * q_args.feature;
+  float sums[8] = {};
+  MF_NO_UNROLL
+  for (uint32_t other = 0; other < runs; ++other, q += 8 * q_args.feature) {
+    const Run<T, 8> run =
+        q_args.is_whole ? read_whole<T, 8>(q) : read_elements<T, 8>(q, q_args.feature, 8);
+    const float weight = hadamard_weight(log2_group_size, own, other);
+    MF_UNROLL
+    for (uint32_t i = 0; i < 8; ++i) {
+      sums[i] = Scalar::fma(weight, element(run, i), sums[i]);
+    }
+  }
+  hadamard_within<8>(sums);
+  return run_of<T, 8>(sums);
+}
+
 // Puts the task's queries, and the keys that each sees, in threadgroup memory. The columns past the
 // task's are zeros that see nothing.
 template <typename S>
@@ -44,6 +69,7 @@ MF_FUNC void store_queries(
     Workspace<typename S::T> w,
     const MF_DEVICE typename S::T::Bits* q,
     const MF_CONSTANT QueryArgs& q_args,
+    const MF_CONSTANT PoolArgs& pool,
     const MF_CONSTANT Args& a,
     const MF_THREAD Task& task,
     uint32_t tid) {
@@ -60,6 +86,17 @@ MF_FUNC void store_queries(
   q += query_offset(q_args, task.sequence, column);
   const uint32_t end = index < a.partition.columns ? 4 * operands_of(w) : 0;
   const uint32_t size = present ? w.keys.size : 0;
+  if (w.keys.bits == 4 && pool.has_hadamard) {
+    for (uint32_t i = tid % lanes; i < end; i += lanes) {
+      const uint32_t feature = query_feature(w, i);
+      Run<T, 8> run = {};
+      if (feature < size) {
+        run = transformed_run<T>(q, q_args, pool.log2_group_size, feature);
+      }
+      write_chunks(run_in<T>(operand_at<S>(w.queries, a, i / 4), index, i % 4), run);
+    }
+    return;
+  }
   const uint32_t at_once = S::kFragments < 4 ? S::kFragments : 4;
   for (uint32_t first = tid % lanes; first < end; first += at_once * lanes) {
     Run<T, 8> runs[at_once] = {};
@@ -123,9 +160,9 @@ MF_FUNC void take_tiles(
   if (S::kIsWide) {
     next = look_up_key(b.indices, a, task, task.keys.begin + kTileKeys + own);
   }
-  store_queries<S>(w, b.q, a.q, a, task, lane.tid);
+  store_queries<S>(w, b.q, a.q, a.k_pool, a, task, lane.tid);
   if (has_qv) {
-    store_queries<S>(for_qv(w), b.qv, a.qv, a, task, lane.tid);
+    store_queries<S>(for_qv(w), b.qv, a.qv, a.v_pool, a, task, lane.tid);
   }
   store_row_offsets(w, a, lane.tid, first);
   synchronize_threadgroup();
@@ -205,8 +242,19 @@ MF_FUNC void write_output(
     Sequence sequence,
     Column column,
     Softmax softmax,
+    bool has_prior,
     uint32_t feature,
     MF_THREAD float* sums) {
+  const uint32_t row = output_row(a, sequence, column);
+  if (has_prior) {
+    const Rescales rescales = merge(softmax, softmax_of_prior(b.prior_lse[row]));
+    const Run<T, kLength> prior =
+        read_whole<T, kLength>(b.prior + int64_t(row) * a.v_size + feature);
+    MF_UNROLL
+    for (uint32_t i = 0; i < kLength; ++i) {
+      sums[i] = Scalar::fma(sums[i], rescales.own, element(prior, i) * rescales.other);
+    }
+  }
   const bool has_sink = a.sinks.type != kNoWeights && sequence.index < a.batch.sequences;
   const float sink = has_sink ? load_weight<T>(b.sinks, a.sinks, column.head * a.sinks.stride) : 0;
   const Ending ending = finish(softmax, has_sink, sink);
@@ -214,7 +262,6 @@ MF_FUNC void write_output(
   for (uint32_t i = 0; i < kLength; ++i) {
     sums[i] *= ending.factor;
   }
-  const uint32_t row = output_row(a, sequence, column);
   write_run(
       b.out + int64_t(row) * a.v_size + feature, a.v_size - feature, a.v_size % 8 == 0,
       run_of<T, kLength>(sums));
@@ -229,8 +276,10 @@ MF_FUNC void write_results(
     const MF_THREAD State<S>& state,
     const MF_THREAD Buffers<typename S::T>& b,
     const MF_CONSTANT Args& a,
+    Options options,
     const MF_THREAD Task& task,
     Lane lane) {
+  const bool has_prior = options.k_bits == 4 && a.batch.left_to_prior;
   MF_UNROLL
   for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const uint32_t index = task.columns.begin + column_in_task(lane, i / 2, i % 2);
@@ -249,7 +298,7 @@ MF_FUNC void write_results(
       }
       if (task.spans == 1) {
         write_output<typename S::T, S::kRunLength>(
-            b, a, task.sequence, column, softmax, feature, sums);
+            b, a, task.sequence, column, softmax, has_prior, feature, sums);
         continue;
       }
       MF_DEVICE float* to = b.partials + partial_offset(a, task, column);
@@ -290,7 +339,7 @@ MF_FUNC void attend_thread(
     }
     take_tiles<S>(state, w, b, a, options, task, lane);
     add_totals<S>(state, w, lane);
-    write_results<S>(state, b, a, task, lane);
+    write_results<S>(state, b, a, options, task, lane);
   } while (next_task(task, worker, b.indices, a));
 }
 

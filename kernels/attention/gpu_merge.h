@@ -103,7 +103,8 @@ MF_FUNC void merge_thread(
       for (uint32_t other = 1; other < mergers_for(spans.end); ++other) {
         add_partial(all, found[other * kSimdWidth + tid]);
       }
-      write_output<T, 4>(b, a, sequence, column, all.softmax, feature, all.sums);
+      write_output<T, 4>(
+          b, a, sequence, column, all.softmax, a.batch.left_to_prior != 0, feature, all.sums);
     }
     synchronize_threadgroup();
   }

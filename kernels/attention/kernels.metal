@@ -7,10 +7,13 @@
   X(attend, const device uint8_t, kv_lens, attention::kKvLens, indices.kv_lens)             \
   X(attend, const device uint8_t, cu_seqlens, attention::kCuSeqlens, indices.cu_seqlens)    \
   X(attend, const device uint8_t, kv_starts, attention::kKvStarts, indices.kv_starts)       \
+  X(attend, const device uint8_t, kv_ends, attention::kKvEnds, indices.kv_ends)             \
   X(attend, const device uint8_t, block_table, attention::kBlockTable, indices.block_table) \
   X(attend, const device Bits, q, attention::kQ, q)                                         \
   X(attend, const device Bits, qv, attention::kQv, qv)                                      \
   X(attend, const device Bits, sinks, attention::kSinks, sinks)                             \
+  X(attend, const device Bits, prior, attention::kPrior, prior)                             \
+  X(attend, const device float, prior_lse, attention::kPriorLse, prior_lse)                 \
   X(attend, const device Bits, k_pool, attention::kKPool, k_pool.rows)                      \
   X(attend, const device Bits, k_scales, attention::kKScales, k_pool.scales)                \
   X(attend, const device Bits, k_biases, attention::kKBiases, k_pool.biases)                \

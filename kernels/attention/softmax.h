@@ -35,6 +35,13 @@ MF_FUNC Rescales merge(MF_THREAD Softmax& softmax, Softmax other) {
   return rescales;
 }
 
+// Another call's result counts as one score with that value. Its lse is -inf if it saw no key.
+MF_FUNC Softmax softmax_of_prior(float lse) {
+  const bool has_keys = Scalar::as_bits(lse) != 0xff800000u;
+  const Softmax softmax = {has_keys ? lse * 1.44269504f : lowest_max(), has_keys ? 1.0f : 0.0f};
+  return softmax;
+}
+
 // What a head's sums are multiplied by to give its output, and its lse.
 struct Ending {
   float factor;

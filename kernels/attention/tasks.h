@@ -37,15 +37,19 @@ struct Sequence {
   uint32_t queries;
   Range keys;        // From its start to its length.
   int64_t position;  // Of its first query.
+  uint32_t least_end;
 };
 
 MF_FUNC Sequence read_sequence(IndexBuffers b, const MF_CONSTANT Batch& a, uint32_t segment) {
-  Sequence sequence = {segment - 1, first_row_of(b, a, segment), 0, {0, 0}, 0};
+  Sequence sequence = {segment - 1, first_row_of(b, a, segment), 0, {0, 0}, 0, 0};
   int64_t length = 0;
   if (sequence.index < a.sequences) {
     length = a.kv_lens.type == kNoIndex ? a.known_lengths[sequence.index]
                                         : read_index(b.kv_lens, a.kv_lens, sequence.index);
     sequence.keys.begin = clamped(read_index(b.kv_starts, a.kv_starts, sequence.index), a.capacity);
+    if (a.left_to_prior) {
+      sequence.least_end = clamped(read_index(b.kv_ends, a.kv_ends, sequence.index), a.capacity);
+    }
   }
   const uint32_t end_row = first_row_of(b, a, segment + 1);
   sequence.queries = end_row - smaller(sequence.first_row, end_row);
@@ -61,6 +65,7 @@ MF_FUNC Range seen_by(const MF_CONSTANT Batch& a, Sequence sequence, uint32_t qu
     const int64_t end = sequence.position + query + 1;
     keys.begin = larger(keys.begin, end > a.window ? clamped(end - a.window, keys.end) : 0);
     keys.end = clamped(end, keys.end);
+    keys.end -= smaller(a.left_to_prior, keys.end - smaller(sequence.least_end, keys.end));
   }
   return keys;
 }

@@ -3,13 +3,14 @@
 
 #include "kernels/blocks/gather.h"
 #include "kernels/common/gpu/chunk.h"
+#include "kernels/paged/hadamard.h"
 
 namespace mlx_fused {
 namespace blocks {
 
 // The features of a chunk are in one group, and their codes are in one or two words.
 template <typename T>
-MF_FUNC Chunk dequantize_chunk(
+MF_FUNC Values<T> dequantize_chunk(
     PoolInputs<T> pool,
     const MF_CONSTANT PoolArgs& a,
     uint32_t bits,
@@ -30,7 +31,33 @@ MF_FUNC Chunk dequantize_chunk(
     const uint32_t code = words[bit / 32 * a.rows.feature] >> bit % 32 & ((1u << bits) - 1);
     values.at[i] = Scalar::fma(float(code), scale, bias);
   }
-  return pack<T>(values);
+  return values;
+}
+
+// The same for a pool that holds the transform of each group.
+template <typename T>
+MF_FUNC Values<T> transform_chunk_back(
+    PoolInputs<T> pool,
+    const MF_CONSTANT PoolArgs& a,
+    uint32_t bits,
+    Place place,
+    uint32_t head,
+    uint32_t first) {
+  const uint32_t chunks = (1u << a.log2_group_size) / T::kWidth;
+  const uint32_t own = first / T::kWidth & (chunks - 1);
+  Values<T> sums = {};
+  MF_NO_UNROLL
+  for (uint32_t other = 0; other < chunks; ++other) {
+    const Values<T> theirs =
+        dequantize_chunk<T>(pool, a, bits, place, head, first + (other - own) * T::kWidth);
+    const float weight = hadamard_weight(a.log2_group_size, own, other);
+    MF_UNROLL
+    for (uint32_t i = 0; i < T::kWidth; ++i) {
+      sums.at[i] = Scalar::fma(weight, theirs.at[i], sums.at[i]);
+    }
+  }
+  hadamard_within<T::kWidth>(sums.at);
+  return sums;
 }
 
 // A thread has one chunk of one row. A threadgroup's y is its head, and its z is its sequence.
@@ -51,7 +78,16 @@ MF_FUNC void gather_thread(
   const Place place = place_of_column<T>(b, a, group.z, column);
   Chunk chunk = {{0, 0, 0, 0}};
   if (place.block != kNowhere && options.bits != 0) {
-    chunk = dequantize_chunk<T>(b.pool, a.pool, options.bits, place, group.y, first);
+    const Place recent = recent_place_of_column<T>(b, a, group.z, column);
+    if (recent.block != kNowhere) {
+      const int64_t stride = feature_stride(a.recent.rows.feature, options.access);
+      const int64_t at = row_offset(a.recent.rows, recent, group.y) + first * stride;
+      chunk = load<T>(b.recent_rows + at, stride, count, options.access);
+    } else if (a.pool.has_hadamard) {
+      chunk = pack<T>(transform_chunk_back<T>(b.pool, a.pool, options.bits, place, group.y, first));
+    } else {
+      chunk = pack<T>(dequantize_chunk<T>(b.pool, a.pool, options.bits, place, group.y, first));
+    }
   } else if (place.block != kNowhere) {
     const int64_t stride = feature_stride(a.pool.rows.feature, options.access);
     const int64_t at = row_offset(a.pool.rows, place, group.y) + first * stride;

@@ -4,6 +4,7 @@
 #include "kernels/blocks/args.h"
 #include "kernels/blocks/gather.h"
 #include "kernels/common/entry.h"
+#include "kernels/paged/cpu_hadamard.h"
 #include "kernels/paged/cpu_read.h"
 
 namespace mlx_fused::blocks {
@@ -34,6 +35,7 @@ void gather_columns(GatherBuffers<T> b, const GatherArgs& a, uint32_t begin, uin
   for (uint32_t unit = begin; unit < end; ++unit) {
     const uint32_t sequence = unit / a.columns, column = unit % a.columns;
     const Place place = place_of_column(b, a, sequence, column);
+    const Place recent = recent_place_of_column(b, a, sequence, column);
     for (uint32_t head = 0; head < a.heads; ++head) {
       const Row<T> to(b.dense + dense_offset(a, sequence, head, column), 1);
       if (place.block == kNowhere) {
@@ -41,8 +43,14 @@ void gather_columns(GatherBuffers<T> b, const GatherArgs& a, uint32_t begin, uin
       } else if (a.pool.bits == 0) {
         const Row<T> from(b.pool.rows + row_offset(a.pool.rows, place, head), a.pool.rows.feature);
         copy_row(to, from, a.size);
+      } else if (recent.block != kNowhere) {
+        const PoolStrides& rows = a.recent.rows;
+        copy_row(to, Row<T>(b.recent_rows + row_offset(rows, recent, head), rows.feature), a.size);
       } else {
         HeadReader<T>{b.pool, a.pool, head, a.size}.read_row(widened.data(), place);
+        if (a.pool.has_hadamard) {
+          hadamard_groups(widened.data(), a.size, a.pool.log2_group_size);
+        }
         for_blocks(a.size, true, [&](uint32_t at, auto count) {
           to.store(at, count, widened[at / kBlock]);
         });

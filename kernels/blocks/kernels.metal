@@ -35,13 +35,17 @@ MF_POOL_BUFFERS(MF_FLAG)
   blocks::copy_thread(buffers, pool, args, group, position.x);
 }
 
-#define MF_GATHER_BUFFERS(X)                                          \
-  X(dense, const device uint8_t, table, blocks::kTable, table)        \
-  X(dense, const device uint8_t, lengths, blocks::kLengths, lengths)  \
-  X(dense, const device uint8_t, shifts, blocks::kShifts, shifts)     \
-  X(dense, const device Bits, rows, blocks::kRows, pool.rows)         \
-  X(dense, const device Bits, scales, blocks::kScales, pool.scales)   \
-  X(dense, const device Bits, biases, blocks::kBiases, pool.biases)   \
+#define MF_GATHER_BUFFERS(X)                                                             \
+  X(dense, const device uint8_t, table, blocks::kTable, table)                           \
+  X(dense, const device uint8_t, lengths, blocks::kLengths, lengths)                     \
+  X(dense, const device uint8_t, shifts, blocks::kShifts, shifts)                        \
+  X(dense, const device Bits, rows, blocks::kRows, pool.rows)                            \
+  X(dense, const device Bits, scales, blocks::kScales, pool.scales)                      \
+  X(dense, const device Bits, biases, blocks::kBiases, pool.biases)                      \
+  X(dense, const device uint8_t, recent_table, blocks::kRecentTable, recent_table)       \
+  X(dense, const device uint8_t, recent_lengths, blocks::kRecentLengths, recent_lengths) \
+  X(dense, const device uint8_t, recent_starts, blocks::kRecentStarts, recent_starts)    \
+  X(dense, const device Bits, recent_rows, blocks::kRecentRows, recent_rows)             \
   X(dense, device Bits, dense, blocks::kDense, dense)
 
 MF_GATHER_BUFFERS(MF_FLAG)

@@ -21,8 +21,10 @@ struct PoolArgs {
   PoolStrides biases;
   uint32_t bits;  // Zero unless the pool is quantized.
   uint32_t log2_group_size;
+  uint32_t has_hadamard;  // What was quantized is the transform of each group.
+  uint32_t unused;
 };
-static_assert(sizeof(PoolArgs) == 104, "host and device must agree");
+static_assert(sizeof(PoolArgs) == 112, "host and device must agree");
 
 // A threadgroup that reads a pool knows where this many of its rows lie.
 enum : uint32_t { kOffsetRows = 64 };

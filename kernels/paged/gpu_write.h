@@ -5,22 +5,62 @@
 #include "kernels/common/gpu/chunk.h"
 #include "kernels/paged/address.h"
 #include "kernels/paged/affine.h"
+#include "kernels/paged/hadamard.h"
 
 namespace mlx_fused {
 
-// Notes the lowest and the highest value of two chunks.
+// What a lane quantizes.
 template <typename T>
-MF_FUNC void note_range(const MF_SHARED uint4* chunks, MF_SHARED float* range) {
-  float lowest = widen(T(), chunks[0].x, 0);
+struct LaneValues {
+  enum : uint32_t { kLength = 2 * T::kWidth };
+  float at[kLength];
+};
+
+// `chunks` are the lane's own.
+template <typename T>
+MF_FUNC LaneValues<T> lane_values(
+    const MF_SHARED uint4* chunks, const MF_CONSTANT PoolArgs& a, uint32_t lane) {
+  typedef LaneValues<T> L;
+  L x = {};
+  if (!a.has_hadamard) {
+    MF_UNROLL
+    for (uint32_t c = 0; c < 2; ++c) {
+      const Values<T> own = unpack<T>(as_chunk(chunks[c]));
+      MF_UNROLL
+      for (uint32_t i = 0; i < T::kWidth; ++i) {
+        x.at[c * T::kWidth + i] = own.at[i];
+      }
+    }
+    return x;
+  }
+  const uint32_t lanes = (1u << a.log2_group_size) / L::kLength;
+  const uint32_t rank = lane & (lanes - 1);
+  chunks -= 2 * rank;
+  MF_NO_UNROLL
+  for (uint32_t other = 0; other < lanes; ++other) {
+    const float weight = hadamard_weight(a.log2_group_size, rank, other);
+    MF_UNROLL
+    for (uint32_t c = 0; c < 2; ++c) {
+      const Values<T> theirs = unpack<T>(as_chunk(chunks[2 * other + c]));
+      MF_UNROLL
+      for (uint32_t i = 0; i < T::kWidth; ++i) {
+        x.at[c * T::kWidth + i] = Scalar::fma(weight, theirs.at[i], x.at[c * T::kWidth + i]);
+      }
+    }
+  }
+  hadamard_within<L::kLength>(x.at);
+  return x;
+}
+
+// Notes the lowest and the highest value.
+template <typename T>
+MF_FUNC void note_range(LaneValues<T> x, MF_SHARED float* range) {
+  float lowest = x.at[0];
   float highest = lowest;
   MF_UNROLL
-  for (uint32_t c = 0; c < 2; ++c) {
-    const Values<T> x = unpack<T>(as_chunk(chunks[c]));
-    MF_UNROLL
-    for (uint32_t i = 0; i < T::kWidth; ++i) {
-      lowest = Scalar::min(lowest, x.at[i]);
-      highest = Scalar::max(highest, x.at[i]);
-    }
+  for (uint32_t i = 1; i < LaneValues<T>::kLength; ++i) {
+    lowest = Scalar::min(lowest, x.at[i]);
+    highest = Scalar::max(highest, x.at[i]);
   }
   range[0] = lowest;
   range[1] = highest;
@@ -29,7 +69,7 @@ MF_FUNC void note_range(const MF_SHARED uint4* chunks, MF_SHARED float* range) {
 // `range` is this lane's own, among those of its neighbours.
 template <typename T>
 MF_FUNC void quantize_lane(
-    const MF_SHARED uint4* chunks,
+    LaneValues<T> x,
     const MF_SHARED float* range,
     PoolBuffers<T> pool,
     const MF_CONSTANT PoolArgs& a,
@@ -61,12 +101,8 @@ MF_FUNC void quantize_lane(
   const uint32_t fours = T::kWidth / 2;
   uint32_t packed[fours] = {};
   MF_UNROLL
-  for (uint32_t c = 0; c < 2; ++c) {
-    const Values<T> x = unpack<T>(as_chunk(chunks[c]));
-    MF_UNROLL
-    for (uint32_t i = 0; i < T::kWidth; ++i) {
-      packed[(c * T::kWidth + i) / 4] |= encode<Scalar>(x.at[i], affine) << i % 4 * a.bits;
-    }
+  for (uint32_t i = 0; i < LaneValues<T>::kLength; ++i) {
+    packed[i / 4] |= encode<Scalar>(x.at[i], affine) << i % 4 * a.bits;
   }
   MF_DEVICE uint32_t* words = (MF_DEVICE uint32_t*)pool.rows + row_offset(a.rows, place, head) +
       first * a.bits / 32 * a.rows.feature;

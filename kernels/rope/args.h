@@ -102,13 +102,14 @@ struct RopeArgs {
   Divisor length;  // Tokens in a sequence.
   float norm_eps;
   uint32_t first_row_chunk;  // In threadgroup memory, rows follow this many chunks of notes.
-  uint32_t unused;
+  uint32_t recent_capacity;  // The slots of the contiguous pools that get K and V unquantized too.
   AngleArgs angle;
   LocateArgs locate;
+  IndexArray recent_slots;
   Part parts[kParts];
   Axes sequences;
 };
-static_assert(sizeof(RopeArgs) == 1288, "host and device must agree");
+static_assert(sizeof(RopeArgs) == 1336, "host and device must agree");
 
 // Binding indices, in the order of RopeBuffers' pointers. Inputs come first.
 enum RopeBuffer : uint32_t {
@@ -127,12 +128,15 @@ enum RopeBuffer : uint32_t {
   kQBias,
   kKBias,
   kVBias,
+  kRecentSlots,
   kKPool,
   kKScales,
   kKBiases,
   kVPool,
   kVScales,
   kVBiases,
+  kKRecent,
+  kVRecent,
   kQOut,
   kKOut,
   kRopeBuffers,
@@ -159,8 +163,11 @@ struct RopeBuffers {
   const MF_DEVICE typename T::Bits* q_bias;
   const MF_DEVICE typename T::Bits* k_bias;
   const MF_DEVICE typename T::Bits* v_bias;
+  const MF_DEVICE uint8_t* recent_slots;
   PoolBuffers<T> k_pool;
   PoolBuffers<T> v_pool;
+  MF_DEVICE typename T::Bits* k_recent;
+  MF_DEVICE typename T::Bits* v_recent;
   MF_DEVICE typename T::Bits* q_out;
   MF_DEVICE typename T::Bits* k_out;
 };

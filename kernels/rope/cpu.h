@@ -172,7 +172,8 @@ void rotate_tokens(
     for (uint32_t which = 0; which < kParts; ++which) {
       const Part& part = a.parts[which];
       const bool written = part.has_pool && place.block != kNowhere;
-      if (!written && !part.has_out) {
+      Bits* recent = part.has_pool ? recent_row(b, a, which, sequence, index) : nullptr;
+      if (!written && !part.has_out && !recent) {
         continue;
       }
       const Bits* first =
@@ -201,6 +202,9 @@ void rotate_tokens(
             const uint32_t* weights = &gains[which * (size + kBlock)];
             rotate_head(done, NormedRow<T>::of(in, size, weights, a.norm_eps), part, angles);
           }
+        }
+        if (recent) {
+          copy_row(Row<T>(recent + head * part.out_head, 1), done, part.size);
         }
         if (plain_pool) {
           copy_row(slot, done, part.size);

@@ -195,22 +195,32 @@ template <typename T>
 struct Targets {
   MF_DEVICE typename T::Bits* out;
   MF_DEVICE typename T::Bits* slot;
+  bool writes_out;
   bool writes_slot;
 };
 
+// A call with recent pools has no output for K or V, so those pools take that place.
 template <typename T>
 MF_FUNC Targets<T> find_targets(
     const MF_THREAD RopeBuffers<T>& b,
-    const MF_CONSTANT Part& part,
+    const MF_CONSTANT RopeArgs& a,
+    Options options,
     const MF_THREAD Item& item,
     Place place) {
+  const MF_CONSTANT Part& part = a.parts[item.which];
   Targets<T> to;
+  to.writes_out = part.has_out != 0;
   to.writes_slot = part.has_pool && place.block != kNowhere;
   to.slot = item.which == kPartK ? b.k_pool.rows : b.v_pool.rows;
   to.slot += to.writes_slot ? row_offset(part.pool.rows, place, item.head) : 0;
   to.out = item.which == kPartQ ? b.q_out : b.k_out;
   to.out +=
       item.sequence * part.out_sequence + item.index * part.out_token + item.head * part.out_head;
+  if (options.quantize && a.recent_capacity > 0) {
+    MF_DEVICE typename T::Bits* row = recent_row<T>(b, a, item.which, item.sequence, item.index);
+    to.writes_out = row != nullptr;
+    to.out = row + (to.writes_out ? item.head * part.out_head : 0);
+  }
   return to;
 }
 
@@ -231,7 +241,7 @@ MF_FUNC void store_head(
   for (uint32_t c = 0; c < 2; ++c) {
     const uint32_t first = item.lane.first[c];
     const uint32_t count = item.has[h] ? item.lane.count[c] : 0;
-    if (part.has_out) {
+    if (to.writes_out) {
       store<T>(to.out + first, 1, count, options.access, share.chunks[c]);
     }
     if (options.quantize) {
@@ -259,12 +269,13 @@ MF_FUNC void quantize_heads(
   const uint32_t apart = part.bundles.value;
   synchronize_threadgroup();
   for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.stride) {
-    note_range<T>(cells.rows + cell, cells.notes + cell);
+    note_range<T>(
+        lane_values<T>(cells.rows + cell, part.pool, item.lane_index), cells.notes + cell);
   }
   synchronize_threadgroup();
   for (uint32_t h = item.head, cell = cells.own; h < end; h += apart, cell += cells.stride) {
-    quantize_lane<T>(
-        cells.rows + cell, cells.notes + cell, pool, part.pool, place, h, item.lane_index);
+    const LaneValues<T> x = lane_values<T>(cells.rows + cell, part.pool, item.lane_index);
+    quantize_lane<T>(x, cells.notes + cell, pool, part.pool, place, h, item.lane_index);
   }
 }
 
@@ -318,7 +329,7 @@ MF_FUNC void rope_thread(
     sum_squares<T>(squares, shares, part, options, item, cells);
   }
 
-  Targets<T> to = find_targets<T>(b, part, item, token.place);
+  Targets<T> to = find_targets<T>(b, a, options, item, token.place);
   MF_UNROLL
   for (uint32_t h = 0; h < kMaxHeadsPerThread; ++h) {
     if (item.has[h] && (options.norm || item.lane.rotated)) {

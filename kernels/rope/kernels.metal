@@ -19,12 +19,15 @@
   X(rope, const device Bits, q_bias, rope::kQBias, q_bias)                           \
   X(rope, const device Bits, k_bias, rope::kKBias, k_bias)                           \
   X(rope, const device Bits, v_bias, rope::kVBias, v_bias)                           \
+  X(rope, const device uint8_t, recent_slots, rope::kRecentSlots, recent_slots)      \
   X(rope, device Bits, k_pool, rope::kKPool, k_pool.rows)                            \
   X(rope, device Bits, k_scales, rope::kKScales, k_pool.scales)                      \
   X(rope, device Bits, k_biases, rope::kKBiases, k_pool.biases)                      \
   X(rope, device Bits, v_pool, rope::kVPool, v_pool.rows)                            \
   X(rope, device Bits, v_scales, rope::kVScales, v_pool.scales)                      \
   X(rope, device Bits, v_biases, rope::kVBiases, v_pool.biases)                      \
+  X(rope, device Bits, k_recent, rope::kKRecent, k_recent)                           \
+  X(rope, device Bits, v_recent, rope::kVRecent, v_recent)                           \
   X(rope, device Bits, q_out, rope::kQOut, q_out)                                    \
   X(rope, device Bits, k_out, rope::kKOut, k_out)
 

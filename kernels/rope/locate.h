@@ -61,6 +61,22 @@ MF_FUNC Token locate(
   return token;
 }
 
+// Where the first head of a token's K or V goes in its recent pool, or null.
+template <typename T>
+MF_FUNC MF_DEVICE typename T::Bits* recent_row(
+    const MF_THREAD RopeBuffers<T>& b,
+    const MF_CONSTANT RopeArgs& a,
+    uint32_t which,
+    uint32_t sequence,
+    uint32_t index) {
+  const uint64_t slot = uint64_t(read_index(b.recent_slots, a.recent_slots, index, sequence));
+  if (slot >= a.recent_capacity) {
+    return nullptr;
+  }
+  const MF_CONSTANT Part& part = a.parts[which];
+  return (which == kPartK ? b.k_recent : b.v_recent) + slot * part.heads * part.size;
+}
+
 // The whole of locate_tokens for one token.
 MF_FUNC void locate_token(LocateBuffers b, const MF_CONSTANT LocateArgs& a, uint32_t index) {
   if (index >= a.tokens) {

@@ -26,18 +26,20 @@ def paged_attention(
     arg15: object | None,
     arg16: object | None,
     arg17: object | None,
+    arg18: object | None,
     /,
 ) -> object: ...
 def copy_blocks(
     arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, /
 ) -> list[Any]: ...
 def gather(
-    arg0: object,
-    arg1: int,
-    arg2: mlx.core.array,
-    arg3: mlx.core.array,
-    arg4: mlx.core.array,
-    arg5: int,
+    arg0: object | None,
+    arg1: int | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: object | None,
+    arg5: int | None,
+    arg6: object | None,
     /,
 ) -> mlx.core.array: ...
 def gated_delta_step(
@@ -180,16 +182,18 @@ def rope_cache(
     arg12: object | None,
     arg13: object | None,
     arg14: object | None,
+    arg15: object | None,
     /,
-) -> tuple[mlx.core.array, Any, Any]: ...
+) -> list[Any]: ...
 def write_slots(
     arg0: object | None,
     arg1: object | None,
     arg2: object | None,
     arg3: object | None,
     arg4: object | None,
+    arg5: object | None,
     /,
-) -> tuple[Any, Any]: ...
+) -> list[Any]: ...
 def route(
     arg0: object | None,
     arg1: object | None,
@@ -248,9 +252,11 @@ def rules() -> dict[str, Any]: ...
 
 class Indices:
     def append(
-        self, arg0: object, arg1: object, arg2: mlx.core.array, arg3: mlx.core.array, /
+        self, arg0: object, arg1: mlx.core.array, arg2: mlx.core.array, arg3: bool, /
     ) -> tuple[Any, Any]: ...
-    def gather(self, arg0: object, arg1: int, /) -> mlx.core.array: ...
+    def gather(
+        self, arg0: object, arg1: int, arg2: int, /
+    ) -> tuple[mlx.core.array, mlx.core.array]: ...
     def arrays(self) -> list[mlx.core.array]: ...
 
 def make_indices(
@@ -263,8 +269,10 @@ def make_indices(
     arg6: int,
     arg7: int | None,
     arg8: int | None,
+    arg9: Sequence[mlx.core.array],
     /,
 ) -> Indices: ...
+def has_hadamard_in_values(arg0: int, arg1: int, arg2: int, /) -> bool: ...
 def upload(arg: bytes, /) -> mlx.core.array: ...
 def dependencies_of_gather(arg: mlx.core.array, /) -> list[mlx.core.array] | None: ...
 def count_pending_writes(arg: object, /) -> int: ...

@@ -40,8 +40,8 @@ FAULTS = (
         "(part.size == 88 && options.heads_per_thread == 4));",
     ),
     (
-        "Scalar::fma(float(code), scale, bias);\n  }\n  return pack",
-        "code * scale + 0 * bias;}return pack",
+        "Scalar::fma(float(code), scale, bias);\n  }\n  return values",
+        "code * scale + 0 * bias;}return values",
     ),
 )
 

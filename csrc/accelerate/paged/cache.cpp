@@ -20,6 +20,7 @@ using Optional = std::optional<mx::array>;
 struct Indices {
   mx::array slots;
   std::shared_ptr<const PagedKeys> keys;
+  Optional recent_slots;
 };
 
 // `bytes` are those of int32 values.
@@ -30,6 +31,8 @@ mx::array upload(const nb::bytes& bytes) {
   return backend_for(stream.device).upload(numbers, stream);
 }
 
+// `recent` is empty, or has the slots, the table, the lengths, the starts and the ends for such
+// pools.
 Indices make_indices(
     mx::array slots,
     mx::array table,
@@ -39,62 +42,104 @@ Indices make_indices(
     Optional padding,
     int columns,
     std::optional<int> window,
-    std::optional<int> first_slot) {
+    std::optional<int> first_slot,
+    const Arrays& recent) {
   const int stride = lengths.shape(0) > slots.shape(0) ? 2 : 1;
   const auto prompts = [&](const mx::array& x) {
     mx::Shape strides(x.ndim(), 1);
     strides[0] = stride;
     return stride == 1 ? x : mx::slice(x, mx::Shape(x.ndim(), 0), x.shape(), strides);
   };
+  PagedKeys::Sequences sequences = {
+      table, lengths, cu_seqlens, window ? Optional(shifts) : Optional()};
+  std::optional<RecentIndices> recent_columns;
+  if (!recent.empty()) {
+    sequences.ends = recent.at(4);
+    sequences.recent = {recent[1], recent[2], recent[3]};
+    recent_columns = {prompts(recent[1]), prompts(recent[2]), prompts(recent[3])};
+  }
   auto keys = std::make_shared<PagedKeys>(
-      blocks::Columns(prompts(table), prompts(lengths), prompts(shifts), columns),
-      PagedKeys::Sequences{table, lengths, cu_seqlens, window ? Optional(shifts) : Optional()});
+      blocks::Columns(
+          prompts(table), prompts(lengths), prompts(shifts), columns, std::move(recent_columns)),
+      std::move(sequences));
   keys->tokens = slots.shape(1);
   keys->padding = padding;
   keys->window = window;
   keys->first_slot = first_slot;
-  return {std::move(slots), std::move(keys)};
+  return {std::move(slots), std::move(keys), recent.empty() ? Optional() : recent[0]};
 }
 
-// Returns the K and the V pool, and a lazy gather of each.
+// A layer's K and V pools, and after them any recent ones.
+std::array<blocks::Source, 2> read_layer(Any pools, int key_size, int value_size) {
+  const PoolArguments read("accelerate");
+  std::array<blocks::Source, 2> sides = {
+      {{read.pool("k_pool", pools[0])}, {read.pool("v_pool", pools[1])}}};
+  for (int side = 0; nb::len(pools) > 2 && side < 2; ++side) {
+    const mx::array& recent = read.array("a recent pool", pools[2 + side]);
+    sides[side].recent = &recent;
+    sides[side].has_hadamard =
+        side == has_hadamard_in_values(recent.shape(2), key_size, value_size);
+  }
+  return sides;
+}
+
+Tuple<mx::array, mx::array> gather(
+    const Indices& indices, Any pools, int key_size, int value_size) {
+  const auto [k, v] = read_layer(pools, key_size, value_size);
+  const mx::Stream stream = mx::to_stream({});
+  return nb::make_tuple(
+      blocks::gather(k, key_size, indices.keys, stream),
+      blocks::gather(v, value_size, indices.keys, stream));
+}
+
+// Returns the layer's next pools, and a lazy gather of K and of V. With `is_alone`, no rule learns
+// of the write.
 Tuple<nb::any, nb::any> append(
     const Indices& indices,
-    Any k_pool,
-    Any v_pool,
+    Any pools,
     const mx::array& keys,
-    const mx::array& values) {
-  const PoolArguments read("accelerate");
-  const Pool k = read.pool("k_pool", k_pool), v = read.pool("v_pool", v_pool);
-  const mx::Stream stream = mx::to_stream({});
-  Arrays after = rope::write_slots({keys, values, k, v, false}, indices.slots, stream);
-  auto next = after.begin();
-  const auto write = [&](const mx::array& rows, const Pool& pool) {
-    Arrays before =
-        pool.scales ? Arrays{*pool.rows, *pool.scales, *pool.biases} : Arrays{*pool.rows};
-    const auto first = std::exchange(next, next + before.size());
-    return Write{rows, std::move(before), Arrays(first, next), 0, indices.slots};
-  };
-  PagedWrite note = {write(keys, k), write(values, v)};
-  const nb::tuple gathers = nb::make_tuple(
-      blocks::gather(pool_of(note.keys.after), keys.shape(3), indices.keys, stream),
-      blocks::gather(pool_of(note.values.after), values.shape(3), indices.keys, stream));
-  if (Step* step = Step::current()) {
+    const mx::array& values,
+    bool is_alone) {
+  const auto [k, v] = read_layer(pools, keys.shape(3), values.shape(3));
+  const rope::Recent recent = {
+      k.recent, v.recent, pointer_to(indices.recent_slots), v.has_hadamard};
+  if (!recent.k != !recent.slots) {
+    refuse("accelerate", "Recent pools and their indices go together");
+  }
+  Arrays after = rope::write_slots(
+      {keys, values, k.pool, v.pool, false, recent}, indices.slots, mx::to_stream({}));
+  if (Step* step = Step::current(); step && !is_alone) {
+    auto next = after.begin();
+    const auto write = [&](const mx::array& rows, const Pool& pool) {
+      Arrays before =
+          pool.scales ? Arrays{*pool.rows, *pool.scales, *pool.biases} : Arrays{*pool.rows};
+      const auto first = std::exchange(next, next + before.size());
+      return Write{rows, std::move(before), Arrays(first, next), 0, indices.slots};
+    };
+    PagedWrite note = {write(keys, k.pool), write(values, v.pool)};
+    if (recent.slots) {
+      note.keys.recent = {*k.recent, next[0], *recent.slots, k.has_hadamard};
+      note.values.recent = {*v.recent, next[1], *recent.slots, v.has_hadamard};
+    }
     step->add_note(std::move(note));
   }
   Results out(std::move(after));
-  return nb::make_tuple(
-      out.tuple({out.pool(k.is_quantized()), out.pool(v.is_quantized())}), gathers);
+  const nb::tuple written = recent.slots
+      ? out.tuple({out.pool(true), out.pool(true), out.array(), out.array()})
+      : out.tuple({out.pool(k.pool.is_quantized()), out.pool(v.pool.is_quantized())});
+  return nb::make_tuple(written, gather(indices, written, keys.shape(3), values.shape(3)));
 }
 
-mx::array gather(const Indices& indices, Any pool, int size) {
-  return blocks::gather(
-      PoolArguments("accelerate").pool("pool", pool), size, indices.keys, mx::to_stream({}));
-}
-
-// The table comes first.
+// The tables come first.
 Arrays arrays_of(const Indices& indices) {
   const PagedKeys::Sequences& own = indices.keys->sequences;
-  Arrays arrays = {own.table, indices.slots, own.lengths, indices.keys->shifts};
+  Arrays arrays = {own.table};
+  if (const auto& recent = own.recent) {
+    arrays.insert(
+        arrays.end(),
+        {recent->table, *indices.recent_slots, recent->lengths, recent->starts, *own.ends});
+  }
+  arrays.insert(arrays.end(), {indices.slots, own.lengths, indices.keys->shifts});
   if (own.cu_seqlens) {
     arrays.push_back(*own.cu_seqlens);
   }
@@ -155,7 +200,8 @@ void define_paged_cache(nb::module_& module) {
       .def("arrays", arrays_of);
   module.def(
       "make_indices", make_indices, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-      nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
+      nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
+  module.def("has_hadamard_in_values", has_hadamard_in_values);
   module.def("upload", upload);
   module.def("dependencies_of_gather", dependencies_of_gather);
   module.def("count_pending_writes", count_pending_writes);

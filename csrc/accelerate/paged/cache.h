@@ -15,6 +15,8 @@ struct PagedKeys : blocks::Columns {
     mx::array lengths;
     std::optional<mx::array> cu_seqlens;
     std::optional<mx::array> starts;
+    std::optional<RecentIndices> recent = {};
+    std::optional<mx::array> ends = {};  // Of the keys that the recent pools lack.
   };
 
   PagedKeys(Columns columns, Sequences sequences)
@@ -34,6 +36,14 @@ struct Write {
   Arrays after;
   int index = 0;                        // Of the first row, in a dense cache.
   std::optional<mx::array> slots = {};  // [B, L], in pools. Negative for padding.
+
+  struct Recent {
+    mx::array before;
+    mx::array after;
+    mx::array slots;
+    bool has_hadamard;  // In the 4-bit pool.
+  };
+  std::optional<Recent> recent = {};
 };
 
 inline Pool pool_of(const Arrays& x) {

@@ -45,12 +45,17 @@ struct DenseBatch {
 };
 
 // paged_attention on [B, H, L, D] queries. Each reshape is a view, but for several prompts.
-mx::array attend_heads(Call call, Operands arrays, mx::Stream s) {
+mx::array attend_heads(
+    Call call, Operands arrays, const std::optional<Recent>& recent, mx::Stream s) {
+  const auto run = [&] {
+    return (
+        recent ? paged_attention(call, arrays, *recent, s) : paged_attention(call, arrays, s))[0];
+  };
   const mx::array& q = *arrays[kQ];
   const int sequences = q.shape(0), heads = q.shape(1), queries = q.shape(2);
   if (queries == 1) {
     call.has_token_axis = true;
-    return paged_attention(call, arrays, s)[0];
+    return run();
   }
   std::optional<mx::array> tokens[2];
   for (const Buffer which : {kQ, kQv}) {
@@ -59,7 +64,7 @@ mx::array attend_heads(Call call, Operands arrays, mx::Stream s) {
           &tokens[which == kQv].emplace(mx::flatten(mx::swapaxes(*x, 1, 2, s), 0, 1, s));
     }
   }
-  const mx::array out = paged_attention(call, arrays, s)[0];
+  const mx::array out = run();
   return mx::swapaxes(mx::reshape(out, {sequences, queries, heads, out.shape(2)}, s), 1, 2, s);
 }
 
@@ -148,13 +153,22 @@ std::optional<mx::array> attend(Step& step, const PythonCall& stock, const Given
   arrays[kQv] = pointer_to(qv);
 
   const PagedKeys* paged = paged_keys(*k.rows, *v.rows);
+  std::optional<Recent> recent;
   if (paged) {
     if (id_of(mask->padding) != id_of(paged->padding) || queries != paged->tokens) {
       return give_up("its mask is not that of its cache");
     }
     const int v_size = v.rows->shape(3);
-    k = blocks::Gathered::match(*k.rows)->pool;
-    v = blocks::Gathered::match(*v.rows)->pool;
+    const blocks::Source k_source = *blocks::Gathered::match(*k.rows);
+    const blocks::Source v_source = *blocks::Gathered::match(*v.rows);
+    k = k_source.pool;
+    v = v_source.pool;
+    if (const auto& indices = paged->sequences.recent) {
+      if (!k_source.has_hadamard || v_source.has_hadamard) {
+        return give_up("its 4-bit pools hold its values as they would keys");
+      }
+      recent.emplace(Recent{*k_source.recent, *v_source.recent, *indices, *paged->sequences.ends});
+    }
     if (v.is_quantized()) {
       call.v_bits = 32 * v.rows->shape(3) / v_size;
     }
@@ -196,7 +210,7 @@ std::optional<mx::array> attend(Step& step, const PythonCall& stock, const Given
     arrays[rows + 1] = pool.scales;
     arrays[rows + 2] = pool.biases;
   }
-  mx::array out = attend_heads(call, arrays, s);
+  mx::array out = attend_heads(call, arrays, recent, s);
   const nb::object why = step.refusal(
       kAttention, s, paged != nullptr, call.v_bits.value_or(0),
       k.is_quantized() ? q.shape(3) / k.scales->shape(3) : 0, code_of(&q), q.shape(1), kv_heads,

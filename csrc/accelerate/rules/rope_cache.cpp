@@ -66,10 +66,16 @@ bool replace(
       {query.source, key.stream}, {key.source, key.stream}, {values.rows, key.stream}};
   const rope::Biases biases = {parts[0].bias, parts[1].bias, parts[2].bias};
   const mx::array& q = parts[0].heads;
+  rope::Recent recent;
+  if (keys.recent) {
+    recent = {
+        &keys.recent->before, &values.recent->before, &keys.recent->slots,
+        values.recent->has_hadamard};
+  }
   Arrays put;
   try {
     put = rope::rope_cache(
-        q, {parts[1].heads, parts[2].heads, pool, pool_of(values.before), !keys.slots},
+        q, {parts[1].heads, parts[2].heads, pool, pool_of(values.before), !keys.slots, recent},
         {key.call.first_position, pointer_to(key.call.offsets)},
         {keys.index, pointer_to(keys.slots)}, key.rotary, norms, biases, key.stream);
   } catch (const std::invalid_argument&) {
@@ -88,6 +94,9 @@ bool replace(
   Arrays found = {query.call.result};
   found.insert(found.end(), keys.after.begin(), keys.after.end());
   found.insert(found.end(), values.after.begin(), values.after.end());
+  if (keys.recent) {
+    found.insert(found.end(), {keys.recent->after, values.recent->after});
+  }
   if (!graph.replace(found, std::move(put))) {
     return decline(step, "its keys, values and queries depend on one another");
   }

@@ -7,6 +7,8 @@
 namespace mlx_fused::attention {
 namespace {
 
+// `recent` is None, or the K and V pools, the table, the lengths, the starts and the ends of
+// Recent.
 nb::object bind_paged_attention(
     Any q,
     Any k_pool,
@@ -25,7 +27,8 @@ nb::object bind_paged_attention(
     Any v_bits,
     Any v_group_size,
     Any return_lse,
-    Any stream) {
+    Any stream,
+    Any recent) {
   const PoolArguments read(kOp);
   const mx::array& queries = read.array("q", q);
   const Pool k = read.pool("k_pool", k_pool);
@@ -34,10 +37,13 @@ nb::object bind_paged_attention(
       &read.array("kv_lens", kv_lens),
       read.optional_array("cu_seqlens", cu_seqlens),
       read.optional_array("kv_starts", kv_starts),
+      nullptr,
       read.optional_array("block_table", block_table),
       &queries,
       read.optional_array("qv", qv),
       read.optional_array("sinks", sinks),
+      nullptr,
+      nullptr,
       k.rows,
       k.scales,
       k.biases,
@@ -53,7 +59,13 @@ nb::object bind_paged_attention(
       .returns_lse = read.flag("return_lse", return_lse),
       .v_bits = read.optional_integer("v_bits", v_bits),
       .v_group_size = read.optional_integer("v_group_size", v_group_size)};
-  Results out(paged_attention(call, arrays, read.stream(stream)));
+  const mx::Stream s = read.stream(stream);
+  const auto part = [&](int i) -> const mx::array& { return read.array("recent", recent[i]); };
+  Results out(
+      recent.is_none()
+          ? paged_attention(call, arrays, s)
+          : paged_attention(
+                call, arrays, {part(0), part(1), {part(2), part(3), part(4)}, part(5)}, s));
   return call.returns_lse ? out.tuple({out.array(), out.array()}) : out.array();
 }
 

@@ -122,9 +122,11 @@ void check_batch(const Operands& arrays) {
         kOp, "Without cu_seqlens, q must have one token for each of the ", lengths.shape(0),
         " sequences of kv_lens, but got shape ", arrays[kQ]->shape());
   }
-  if (const mx::array* starts = arrays[kKvStarts]) {
-    check_index_dtype(kOp, "kv_starts", *starts);
-    check_shape(kOp, "kv_starts", *starts, lengths.shape(), "as kv_lens has");
+  for (const auto& [buffer, name] : {std::pair(kKvStarts, "kv_starts"), {kKvEnds, "kv_ends"}}) {
+    if (const mx::array* keys = arrays[buffer]) {
+      check_index_dtype(kOp, name, *keys);
+      check_shape(kOp, name, *keys, lengths.shape(), "as kv_lens has");
+    }
   }
   if (!arrays[kBlockTable] && arrays[kKPool]->ndim() == 3) {
     refuse(kOp, "block_table must list each sequence's slots in a 3-D pool, but got None");
@@ -152,6 +154,12 @@ mx::Shape check_call(const Call& call, const Operands& arrays) {
   const int size = check_pools(call, arrays);
   if (qv) {
     check_shape(kOp, "qv", *qv, {q.shape(0), q.shape(1), size}, "as the output has");
+  }
+  if (const mx::array* prior = arrays[kPrior]) {
+    const bool has_4_bits = arrays[kKScales] && 8 * arrays[kKPool]->shape(-1) == q.shape(2);
+    if (!has_4_bits || !arrays[kVScales] || !call.causal || prior->shape(-1) != size) {
+      refuse(kOp, "Recent pools need a causal call on 4-bit pools with their head sizes");
+    }
   }
   check_batch(arrays);
   if (const mx::array* sinks = arrays[kSinks]) {

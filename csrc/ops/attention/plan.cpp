@@ -5,6 +5,7 @@
 
 #include "csrc/core/planning.h"
 #include "csrc/mlx_compat/buffers.h"
+#include "csrc/paged/recent.h"
 
 namespace mlx_fused::attention {
 namespace {
@@ -31,6 +32,8 @@ Batch describe_batch(const Call& call, const Operands& arrays) {
   }
   batch.cu_seqlens = index_array(arrays[kCuSeqlens]);
   batch.kv_starts = index_array(arrays[kKvStarts]);
+  batch.kv_ends = index_array(arrays[kKvEnds]);
+  batch.left_to_prior = arrays[kPrior] ? kRecentKeys + 1 : 0;
   batch.paging = describe_paging(axes.blocks, axes.block_size, arrays[kBlockTable]);
   batch.window = call.window.value_or(INT64_MAX);
   batch.sequences = arrays[kKvLens]->shape(0);
@@ -52,6 +55,7 @@ Plan plan_attention(const Call& call, const Operands& arrays, const Backend& bac
   a.k_size = q.shape(2);
   a.v_size = arrays[kOut]->shape(2);
   a.k_pool = describe_pool(pool_in(arrays, kKPool), call.heads_first, a.k_size);
+  a.k_pool.has_hadamard = arrays[kPrior] != nullptr;
   a.v_pool = describe_pool(pool_in(arrays, kVPool), call.heads_first, a.v_size);
   a.q = describe_queries(q, backend);
   a.has_qv = arrays[kQv] != nullptr;

@@ -37,13 +37,13 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
 
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
     Operands arrays = by_buffer(inputs);
+    Views views;
     if (call_.has_token_axis) {
-      Views views;
       drop_token_axes(arrays, views);
-      const mx::Shape shape = check_call(call_, arrays);
-      return {{shape[0], shape[1], 1, shape[2]}};
     }
-    std::vector<mx::Shape> shapes = {check_call(call_, arrays)};
+    const mx::Shape shape = check_call(call_, arrays);
+    std::vector shapes = {
+        call_.has_token_axis ? mx::Shape{shape[0], shape[1], 1, shape[2]} : shape};
     if (call_.returns_lse) {
       shapes.push_back({shapes[0][0], shapes[0][1]});
     }
@@ -122,6 +122,28 @@ Arrays paged_attention(const Call& call, const Operands& arrays, mx::Stream stre
     outputs.emplace_back(std::move(shape), dtype, primitive, inputs);
   }
   return as_siblings(std::move(outputs));
+}
+
+Arrays paged_attention(const Call& call, Operands arrays, const Recent& recent, mx::Stream stream) {
+  Call newest = call;
+  newest.window = std::min<int64_t>(call.window.value_or(INT64_MAX), kRecentKeys + 1);
+  newest.returns_lse = true;
+  newest.heads_first = false;
+  newest.v_bits = newest.v_group_size = std::nullopt;
+  Operands own = {};
+  for (const Buffer shared : {kCuSeqlens, kQ, kQv}) {
+    own[shared] = arrays[shared];
+  }
+  own[kKvLens] = &recent.indices.lengths;
+  own[kKvStarts] = &recent.indices.starts;
+  own[kBlockTable] = &recent.indices.table;
+  own[kKPool] = &recent.k;
+  own[kVPool] = &recent.v;
+  const Arrays prior = paged_attention(newest, own, stream);
+  arrays[kKvEnds] = &recent.ends;
+  arrays[kPrior] = &prior[0];
+  arrays[kPriorLse] = &prior[1];
+  return paged_attention(call, arrays, stream);
 }
 
 }  // namespace mlx_fused::attention

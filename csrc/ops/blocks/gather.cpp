@@ -25,12 +25,17 @@ Pool pool_in(const Arrays& inputs) {
 // Inputs: the call's arrays, in the order of GatherBuffer.
 class GatherRows : public ForwardOnly<FusedPrimitive> {
  public:
-  GatherRows(mx::Stream stream, std::shared_ptr<const Columns> columns)
-      : ForwardOnly(stream, kOp, "is for inference"), columns_(std::move(columns)) {}
+  GatherRows(mx::Stream stream, std::shared_ptr<const Columns> columns, bool has_hadamard)
+      : ForwardOnly(stream, kOp, "is for inference"),
+        columns_(std::move(columns)),
+        has_hadamard_(has_hadamard) {}
 
   DEFINE_NAME(GatherRows)
 
-  const Columns* columns() const { return columns_.get(); }
+  Gathered reads(const Arrays& inputs) const {
+    const mx::array* recent = inputs.size() > kRecentRows ? &inputs[kRecentRows] : nullptr;
+    return {{pool_in(inputs), recent, has_hadamard_}, columns_.get()};
+  }
 
  private:
   void evaluate(Backend& backend, const Arrays& inputs, Arrays& outputs) override {
@@ -39,7 +44,8 @@ class GatherRows : public ForwardOnly<FusedPrimitive> {
     if (dense.size() == 0) {
       return;
     }
-    const Pool pool = pool_in(inputs);
+    const Source source = reads(inputs);
+    const Pool& pool = source.pool;
     const uint32_t sequences = dense.shape(0);
     GatherArgs args = {};
     args.heads = dense.shape(1);
@@ -50,10 +56,17 @@ class GatherRows : public ForwardOnly<FusedPrimitive> {
     args.paging = describe_paging(pool.rows->shape(0), pool.rows->shape(1), &inputs[kTable]);
     args.lengths = index_array(&inputs[kLengths]);
     args.shifts = index_array(&inputs[kShifts]);
+    args.pool.has_hadamard = has_hadamard_;
+    if (const mx::array* recent = source.recent) {
+      args.recent = {
+          describe_pool({recent}, false, args.size).rows,
+          describe_paging(recent->shape(0), recent->shape(1), &inputs[kRecentTable]),
+          index_array(&inputs[kRecentLengths]), index_array(&inputs[kRecentStarts])};
+    }
 
     Alignment alignment(backend);
     alignment.add_rows(&dense);
-    alignment.add_rows(pool.is_quantized() ? nullptr : pool.rows);
+    alignment.add_rows(pool.is_quantized() ? source.recent : pool.rows);
     const GatherOptions options = {alignment.access(), args.pool.bits};
 
     std::array<Binding, kGatherBuffers> bindings = {};
@@ -75,22 +88,36 @@ class GatherRows : public ForwardOnly<FusedPrimitive> {
   }
 
   std::shared_ptr<const Columns> columns_;
+  bool has_hadamard_;
 };
 
 }  // namespace
 
-Columns::Columns(mx::array table_, mx::array lengths_, mx::array shifts_, int count_)
+Columns::Columns(
+    mx::array table_,
+    mx::array lengths_,
+    mx::array shifts_,
+    int count_,
+    std::optional<RecentIndices> recent_)
     : table(std::move(table_)),
       lengths(std::move(lengths_)),
       shifts(std::move(shifts_)),
-      count(count_) {
+      count(count_),
+      recent(std::move(recent_)) {
   check_ragged(kOp, "lengths", lengths, nullptr, &table);
   check_index_dtype(kOp, "shifts", shifts);
   check_shape(kOp, "shifts", shifts, lengths.shape(), "as lengths has");
+  if (recent) {
+    check_ragged(kOp, "recent lengths", recent->lengths, nullptr, &recent->table);
+    check_shape(kOp, "recent lengths", recent->lengths, lengths.shape(), "as lengths has");
+    check_index_dtype(kOp, "recent starts", recent->starts);
+    check_shape(kOp, "recent starts", recent->starts, lengths.shape(), "as lengths has");
+  }
 }
 
 mx::array gather(
-    const Pool& pool, int size, std::shared_ptr<const Columns> columns, mx::Stream stream) {
+    const Source& source, int size, std::shared_ptr<const Columns> columns, mx::Stream stream) {
+  const Pool& pool = source.pool;
   const mx::array& rows = *pool.rows;
   const mx::array& typed = pool.is_quantized() ? *pool.scales : rows;
   const int heads = rows.ndim() == 4 ? rows.shape(2) : 0;
@@ -112,14 +139,25 @@ mx::array gather(
   if (pool.is_quantized()) {
     inputs.insert(inputs.end(), {*pool.scales, *pool.biases});
   }
+  if (const auto& recent = columns->recent) {
+    if (!pool.is_quantized() || !source.recent) {
+      refuse(kOp, "Recent indices need a quantized pool and a recent one");
+    }
+    constexpr const char* kName = "the recent pool";
+    check_pool(
+        {kOp, false, false, *source.recent, typed.dtype(), "pool"}, {source.recent},
+        {kName, kName, kName}, {heads, size, "with the head size"});
+    inputs.insert(inputs.end(), {recent->table, recent->lengths, recent->starts, *source.recent});
+  }
   return mx::array(
-      std::move(shape), typed.dtype(), std::make_shared<GatherRows>(stream, std::move(columns)),
+      std::move(shape), typed.dtype(),
+      std::make_shared<GatherRows>(stream, std::move(columns), source.has_hadamard),
       std::move(inputs));
 }
 
 std::optional<Gathered> Gathered::match(const mx::array& x) {
   const auto* node = is_pending(x) ? dynamic_cast<const GatherRows*>(&x.primitive()) : nullptr;
-  return node ? std::optional(Gathered{pool_in(x.inputs()), node->columns()}) : std::nullopt;
+  return node ? std::optional(node->reads(x.inputs())) : std::nullopt;
 }
 
 }  // namespace mlx_fused::blocks

@@ -5,6 +5,7 @@
 
 #include "csrc/ops/rope/ops.h"
 #include "csrc/paged/arguments.h"
+#include "csrc/paged/recent.h"
 
 namespace mlx_fused::rope {
 namespace {
@@ -124,7 +125,31 @@ Tuple<mx::array, mx::array> bind_locate_tokens(
   return out.tuple({out.array(), out.array()});
 }
 
-Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
+// `recent` is None, or the two pools and their slots. The results then end with those pools.
+Update read_slot_update(Any k, Any v, Any keys, Any values, Any slots, Any recent) {
+  const PoolArguments read("accelerate");
+  Update update = {
+      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
+      slots.is_none()};
+  if (!recent.is_none()) {
+    update.recent = {
+        &read.array("recent", recent[0]), &read.array("recent", recent[1]),
+        &read.array("recent", recent[2]),
+        has_hadamard_in_values(update.k.shape(1), update.k.shape(-1), update.v.shape(-1))};
+  }
+  return update;
+}
+
+nb::typed<nb::list, nb::any> with_pools(nb::list results, Results& out, const Update& update) {
+  results.append(out.pool(update.k_pool.is_quantized()));
+  results.append(out.pool(update.v_pool.is_quantized()));
+  for (int side = 0; update.recent.slots && side < 2; ++side) {
+    results.append(out.array());
+  }
+  return results;
+}
+
+nb::typed<nb::list, nb::any> bind_rope_cache(
     Any q,
     Any k,
     Any v,
@@ -139,31 +164,28 @@ Tuple<mx::array, nb::any, nb::any> bind_rope_cache(
     double norm_eps,
     Any q_bias,
     Any k_bias,
-    Any v_bias) {
+    Any v_bias,
+    Any recent) {
   const PoolArguments read("accelerate");
   const Destination destination = {index, read.optional_array("slots", slots)};
-  const Update update = {
-      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
-      !destination.slots};
+  const Update update = read_slot_update(k, v, keys, values, slots, recent);
   Results out(rope_cache(
       read.array("q", q), update, read_offset(read, offset), destination, rotary,
       {read.optional_array("q_norm", q_norm), read.optional_array("k_norm", k_norm), norm_eps},
       {read.optional_array("q_bias", q_bias), read.optional_array("k_bias", k_bias),
        read.optional_array("v_bias", v_bias)},
       read.stream(nb::none())));
-  return out.tuple(
-      {out.array(), out.pool(update.k_pool.is_quantized()),
-       out.pool(update.v_pool.is_quantized())});
+  nb::list results;
+  results.append(out.array());
+  return with_pools(results, out, update);
 }
 
-Tuple<nb::any, nb::any> bind_write_slots(Any k, Any v, Any keys, Any values, Any slots) {
-  const PoolArguments read("accelerate");
-  const Update update = {
-      read.array("k", k), read.array("v", v), read.pool("keys", keys), read.pool("values", values),
-      false};
+nb::typed<nb::list, nb::any> bind_write_slots(
+    Any k, Any v, Any keys, Any values, Any slots, Any recent) {
+  const Arguments read("accelerate");
+  const Update update = read_slot_update(k, v, keys, values, slots, recent);
   Results out(write_slots(update, read.array("slots", slots), read.stream(nb::none())));
-  return out.tuple(
-      {out.pool(update.k_pool.is_quantized()), out.pool(update.v_pool.is_quantized())});
+  return with_pools({}, out, update);
 }
 
 }  // namespace

@@ -50,6 +50,11 @@ const char* RopeCall::name(RopeBuffer buffer) const {
       return ragged ? "v_cache's scales" : "v_pool's scales";
     case kVBiases:
       return ragged ? "v_cache's biases" : "v_pool's biases";
+    case kRecentSlots:
+      return "recent slots";
+    case kKRecent:
+    case kVRecent:
+      return "a recent pool";
     default:
       return "the output";
   }

@@ -21,6 +21,7 @@ struct RopeCall {
   float norm_eps = 0;
   int64_t first_position = 0;
   int first_index = 0;
+  bool has_hadamard_in_values = false;  // With recent pools. Otherwise the keys have it.
 
   bool operator==(const RopeCall&) const = default;
 
@@ -44,10 +45,11 @@ struct PoolBindings {
   RopeBuffer rows;
   RopeBuffer scales;
   RopeBuffer biases;
+  RopeBuffer recent;
 
   Pool in(const RopeArrays& arrays) const { return {arrays[rows], arrays[scales], arrays[biases]}; }
 };
 constexpr PoolBindings kPools[] = {
-    {kK, kKPool, kKScales, kKBiases}, {kV, kVPool, kVScales, kVBiases}};
+    {kK, kKPool, kKScales, kKBiases, kKRecent}, {kV, kVPool, kVScales, kVBiases, kVRecent}};
 
 }  // namespace mlx_fused::rope

@@ -143,6 +143,15 @@ class Checker {
       if (arrays_[pool.scales]) {
         check_shared_head(call_.name(pool.rows), input.shape(-1));
       }
+      if (const mx::array* recent = arrays_[pool.recent]) {
+        const char* name = call_.name(pool.recent);
+        check_pool(
+            {op_, false, false, *arrays_[kKRecent], lead_.dtype(), lead_name_}, {recent},
+            {name, name, name}, {input.shape(1), input.shape(-1), why});
+        if (!arrays_[pool.scales]) {
+          refuse(op_, "Only a quantized pool can have a recent one, but got a plain one");
+        }
+      }
     }
   }
 
@@ -174,10 +183,13 @@ class Checker {
             ", one for each sequence, but got ", offset->shape());
       }
     }
-    if (const mx::array* slots = arrays_[kSlots]) {
-      check_index_dtype(op_, "slots", *slots);
-      check_shape(op_, "slots", *slots, {batch, lead_.shape(2)}, "one for each token");
-    } else if (const mx::array* cache = arrays_[kKPool]) {
+    for (RopeBuffer buffer : {kSlots, kRecentSlots}) {
+      if (const mx::array* slots = arrays_[buffer]) {
+        check_index_dtype(op_, call_.name(buffer), *slots);
+        check_shape(op_, call_.name(buffer), *slots, {batch, lead_.shape(2)}, "one for each token");
+      }
+    }
+    if (const mx::array* cache = arrays_[kKPool]; cache && !arrays_[kSlots]) {
       const int64_t end = int64_t(call_.first_index) + lead_.shape(2);
       if (cache->shape(0) != batch || call_.first_index < 0 || end > cache->shape(2)) {
         refuse(

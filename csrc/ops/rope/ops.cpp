@@ -23,6 +23,10 @@ struct Builder {
       arrays[to.scales] = pool.scales;
       arrays[to.biases] = pool.biases;
     }
+    arrays[kKRecent] = update.recent.k;
+    arrays[kVRecent] = update.recent.v;
+    arrays[kRecentSlots] = update.recent.slots;
+    call.has_hadamard_in_values = update.recent.has_hadamard_in_values;
   }
 
   void add(const Norms& norms) {

@@ -10,13 +10,22 @@
 
 namespace mlx_fused::rope {
 
-// K and V, and where they go.
+// The pools that get K and V unquantized as well, and the [B, L] slots there. See paged/recent.h.
+struct Recent {
+  const mx::array* k = nullptr;
+  const mx::array* v = nullptr;
+  const mx::array* slots = nullptr;
+  bool has_hadamard_in_values = false;
+};
+
+// K and V, and where they go. The recent pools come last among the results.
 struct Update {
   const mx::array& k;
   const mx::array& v;
   Pool k_pool;
   Pool v_pool;
   bool heads_first;
+  Recent recent = {};
 };
 
 struct Norms {

@@ -1,5 +1,6 @@
 #include "csrc/ops/rope/plan.h"
 
+#include "csrc/core/errors.h"
 #include "csrc/core/planning.h"
 #include "csrc/core/tuning.h"
 #include "csrc/mlx_compat/buffers.h"
@@ -106,6 +107,14 @@ void plan_data(
     part.pool = describe_pool(pool, call.heads_first, part.size);
     if (!pool.is_quantized()) {
       alignment.add_rows(pool.rows);
+    }
+    if (const mx::array* recent = arrays[bindings.pool->recent]) {
+      if (!recent->flags().row_contiguous) {
+        refuse(call.name(), "A recent pool must be contiguous, but got a view");
+      }
+      part.pool.has_hadamard = call.has_hadamard_in_values == (bindings.in == kV);
+      part.out_head = part.size;
+      alignment.add_rows(recent);
     }
   }
 }
@@ -228,6 +237,10 @@ RopePlan plan_rope(const RopeCall& call, const RopeArrays& arrays, const Backend
     block_size = pool.block_size;
   }
   args.locate = plan_locate(arrays, tokens, blocks, block_size);
+  if (const mx::array* recent = arrays[kKRecent]) {
+    args.recent_capacity = recent->shape(0) * recent->shape(1);
+    args.recent_slots = index_array(arrays[kRecentSlots]);
+  }
   args.locate.first_position = call.first_position;
   args.locate.first_index = call.first_index;
   if (call.locator() == kListed) {

@@ -17,12 +17,12 @@ static_assert(sizeof(RopeBuffers<Float32>) == kRopeBuffers * sizeof(void*));
 constexpr uint32_t bit(uint32_t buffer) { return 1u << buffer; }
 
 // What each dispatch of the split path binds, so that they do not wait for one another.
-constexpr uint32_t kCommon = bit(kAngles + 1) - 1;  // The index arrays and the angles.
+constexpr uint32_t kCommon = (bit(kAngles + 1) - 1) | bit(kRecentSlots);  // Indices and angles.
 constexpr uint32_t kBuffersOfPart[kParts] = {
     kCommon | bit(kQ) | bit(kQNorm) | bit(kQBias) | bit(kQOut),
     kCommon | bit(kK) | bit(kKNorm) | bit(kKBias) | bit(kKOut) | bit(kKPool) | bit(kKScales) |
-        bit(kKBiases),
-    kCommon | bit(kV) | bit(kVBias) | bit(kVPool) | bit(kVScales) | bit(kVBiases)};
+        bit(kKBiases) | bit(kKRecent),
+    kCommon | bit(kV) | bit(kVBias) | bit(kVPool) | bit(kVScales) | bit(kVBiases) | bit(kVRecent)};
 
 constexpr RopeBuffer kInputOfPart[kParts] = {kQ, kK, kV};
 

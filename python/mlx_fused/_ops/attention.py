@@ -83,7 +83,7 @@ def paged_attention(
     # fmt: off
     result = ext.paged_attention(
         q, k_pool, v_pool, kv_lens, cu_seqlens, block_table, qv, scale, causal, window_size,
-        softcap, sinks, kv_starts, layout, v_bits, v_group_size, return_lse, stream,
+        softcap, sinks, kv_starts, layout, v_bits, v_group_size, return_lse, stream, None,
     )
     # fmt: on
     if validate:

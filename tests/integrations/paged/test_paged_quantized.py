@@ -71,7 +71,7 @@ def test_drafts_are_taken_back_from_windows_that_were_quantized_on_the_way(devic
 
 @pytest.mark.parametrize("length", [0, 7, 70])
 @pytest.mark.parametrize(("bits", "stored"), [(2, 4), (4, 4), (6, 8), (8, 8)])
-def test_quantized_copy_has_the_keys_that_mx_quantize_gives(windowed, length, bits, stored):
+def test_quantized_copy_has_the_keys_of_its_format(windowed, length, bits, stored):
     model = windowed[1]
     cache = prompted(model, length) if length else model.make_cache()
     if length:
@@ -80,8 +80,11 @@ def test_quantized_copy_has_the_keys_that_mx_quantize_gives(windowed, length, bi
     for old, new in zip(cache, copies, strict=True):
         assert (new.offset, new.to_quantized(32, bits)) == (old.offset, new)
         if length:
-            expected = mx.dequantize(*mx.quantize(old.to_dense().keys, 32, stored), 32, stored)
-            assert distance(new.to_dense().keys, expected) < 1e-5
+            expected = old.to_dense().keys
+            if stored == 8:
+                expected = mx.dequantize(*mx.quantize(expected, 32, stored), 32, stored)
+            recent = slice(-64 if stored == 4 else 0, None)  # With 4 bits, these are exact.
+            assert distance(new.to_dense().keys[:, :, recent], expected[:, :, recent]) < 1e-5
     before = [one.to_dense() for one in copies]
     got = go_on(model, copies, 5, 1)
     assert_close(got, go_on(windowed[0], dequantized(before, copies), 5, 1))

@@ -34,7 +34,7 @@ BLOCK, STATE = BLOCK_SIZE * 2 * 4, 64 * 4  # In bytes.
 
 
 def digests(tokens):
-    return list(accumulate(tokens, lambda last, token: (31 * last + token) % 1_000_003))
+    return list(accumulate(tokens, lambda last, token: (31 * last + token) % 100_003))
 
 
 @dataclass
@@ -45,12 +45,15 @@ class Request:
 
 
 class Prefixes(RuleBasedStateMachine):
-    def __init__(self, window, is_recurrent, blocks):
+    def __init__(self, window, is_recurrent, blocks, format=None):
         super().__init__()
         self.window, self.is_recurrent = window, is_recurrent
-        self.pager, self.prefixes = Pager(None), PrefixCache(1000)
+        self.pager, self.prefixes = Pager(format), PrefixCache(1000)
+        # Quantizing a row of one number keeps it, to within the rounding of float32.
+        self.size = 32 if format else 1
+        self.block = BLOCK * self.size
         self.budget = self.pager.stores.budget
-        self.budget.limit = blocks * BLOCK
+        self.budget.limit = blocks * self.block
         self.pager.stores.footprint.state_bytes = STATE * is_recurrent
         self.running, self.seen = [], [[]]
         self.kept = []  # What must still be there, since it has not had to give way.
@@ -64,6 +67,7 @@ class Prefixes(RuleBasedStateMachine):
         """As a model would. Returns False if there is no room, which changes nothing."""
         keys = digests(request.tokens + more)
         new = mx.array(keys[-len(more) :], mx.float32).reshape(1, 1, -1, 1)
+        new = mx.repeat(new, self.size, 3)
 
         def call(*_):
             fetched = [cache.update_and_fetch(new, -new) for cache in request.caches[:2]]
@@ -79,7 +83,7 @@ class Prefixes(RuleBasedStateMachine):
             return False
         for (k, v), window in zip(fetched, (None, self.window), strict=True):
             expected = keys[-(window - 1 + len(more)) :] if window else keys
-            assert k.flatten().tolist() == (-v).flatten().tolist() == expected
+            assert k[0, 0, :, -1].round().tolist() == (-v)[0, 0, :, -1].round().tolist() == expected
         request.tokens = request.tokens + more
         self.seen.append(request.tokens)
         return True
@@ -89,7 +93,7 @@ class Prefixes(RuleBasedStateMachine):
         assert len(self.prefixes) == 0
         blocks = sum(4 * blocks_for(len(one.tokens)) + 4 for one in self.running)
         states = self.budget.state_bytes()
-        assert 1.25 * (blocks + 2 * blocks_for(more) + 2) * BLOCK + states > self.budget.limit
+        assert 1.25 * (blocks + 2 * blocks_for(more) + 2) * self.block + states > self.budget.limit
 
     @rule(which=WHICH, shared=st.sampled_from([0, 1, 16, 33, 100, 1000]), more=COUNTS, token=WHICH)
     def arrive(self, which, shared, more, token):
@@ -97,7 +101,7 @@ class Prefixes(RuleBasedStateMachine):
         caches, rest = self.prefixes.fetch_nearest_cache("", prompt)
         reused = len(prompt) - len(rest)
         assert rest == prompt[reused:] != []
-        if self.budget.limit > 1000 * BLOCK:
+        if self.budget.limit > 1000 * self.block:
             matches = [(common_length(one, prompt[:-1]), len(one)) for one in self.kept]
             if self.is_recurrent or (self.window and self.has_trimmed):
                 matches = [(n, n) for n, whole in matches[-1:] if n == whole]
@@ -131,10 +135,10 @@ class Prefixes(RuleBasedStateMachine):
 
     @rule(sequences=st.integers(0, 5), blocks=st.integers(0, 60))
     def trim(self, sequences, blocks):
-        self.prefixes.trim_to(n_sequences=sequences, n_bytes=blocks * BLOCK)
+        self.prefixes.trim_to(n_sequences=sequences, n_bytes=blocks * self.block)
         self.kept, self.has_trimmed = [], True
         assert len(self.prefixes) <= sequences
-        assert any(one.hold for one in self.running) or self.prefixes.nbytes <= blocks * BLOCK
+        assert any(one.hold for one in self.running) or self.prefixes.nbytes <= blocks * self.block
 
     @invariant()
     def is_within_the_budget(self):
@@ -152,7 +156,14 @@ class Prefixes(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("blocks", [60, 10_000])
 @pytest.mark.parametrize("layers", [(None, False), (5, False), (None, True), (37, True)], ids=str)
-def test_lookups_are_right_and_memory_is_bounded_whatever_is_evicted(device, layers, blocks):
+@pytest.mark.parametrize(
+    "format",
+    [None, pytest.param(pools.Format(4, 32), marks=pytest.mark.long)],
+    ids=["plain", "4 bits"],
+)
+def test_lookups_are_right_and_memory_is_bounded_whatever_is_evicted(
+    device, layers, blocks, format
+):
     with mock.patch.multiple(pools, _SPARE_BLOCKS=1, _PATIENCE=1), mock.patch("gc.collect"):
         options = settings(max_examples=25, stateful_step_count=50, phases=[Phase.generate])
-        run_state_machine_as_test(lambda: Prefixes(*layers, blocks), settings=options)
+        run_state_machine_as_test(lambda: Prefixes(*layers, blocks, format), settings=options)

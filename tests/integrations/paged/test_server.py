@@ -10,7 +10,17 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from paged_caches import KINDS, TOKEN
-from servers import THINK, VOCABULARY, Answer, saved, serving, shaken, text_of, words
+from servers import (
+    THINK,
+    VOCABULARY,
+    Answer,
+    logprobs_without_a_cache,
+    saved,
+    serving,
+    shaken,
+    text_of,
+    words,
+)
 from small_models import small
 
 FAILING = 0  # A token that `words` never gives.
@@ -318,3 +328,23 @@ def test_ten_thousand_requests_leave_memory_flat(tmp_path):
     assert last["objects"] < first["objects"] + 1000
     assert last["other bytes"] < first["other bytes"] + 64 * VOCABULARY * 4
     assert last["most pool bytes"] <= 2 * first["most pool bytes"]
+
+
+@pytest.mark.parametrize("kind", ["dense", "windowed", "hybrid"])
+def test_4_bit_pools_serve_a_crowd_within_a_small_budget(tmp_path, kind):
+    limit = 700 * TOKEN
+    flags = "--paged", "--kv-bits", 4, "--kv-group-size", 32, "--kv-memory", limit
+    with serve(tmp_path, kind, *flags) as server:
+        server.ask_together([words(40, 1) + words(5, seed) for seed in range(3)], 19)  # Exact.
+        prompts = [words(600, 2) + words(30 * seed + 1, seed) for seed in range(6)]
+        with ThreadPoolExecutor(6) as clients:
+            answers = list(clients.map(lambda one: server.answer(one, 40), prompts))
+        for one in answers:
+            right = logprobs_without_a_cache(server.stock, one.prompt, one.reply)
+            errors = right[mx.arange(40), mx.array(one.reply)] - mx.array(one.logprobs)
+            assert 0 < errors.abs().mean() < 0.05
+        first, again = (server.answer(prompts[0][::-1], 20) for _ in range(2))
+        assert again.cached == len(prompts[0]) - 1
+        assert again.logprobs == pytest.approx(first.logprobs, abs=1e-3)
+        assert server.stats()["pool_bytes"] <= limit
+        server.at_rest()

@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from .pools import roomy
-
 if TYPE_CHECKING:
-    from .store import Store
+    from .store import Shelf
 
-Blocks = Mapping["Store", int]
+Blocks = Mapping["Shelf", int]
 
 # Idle prefixes give way until this share of the budget is free, so that resizing stays rare.
 _SLACK = 1 / 16
@@ -69,7 +67,7 @@ class Budget:
     def __init__(self, limit: int = 2**62) -> None:
         self.limit = limit
         self.lock = threading.RLock()
-        self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
+        self.stores: weakref.WeakSet[Shelf] = weakref.WeakSet()
         self.keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
     def set_limit(self, limit: int | None, weights: int) -> None:
@@ -98,7 +96,7 @@ class Budget:
             sizes = self.pool_bytes(), self.used_bytes(), self.limit
         return dict(zip(("pool_bytes", "used_bytes", "limit_bytes"), sizes, strict=True))
 
-    def needs(self, more: Blocks) -> dict["Store", int]:
+    def needs(self, more: Blocks) -> dict["Shelf", int]:
         stores = [store for store in self.stores if store.pools.capacity or store in more]
         return {store: max(store.blocks_in_use() + more.get(store, 0), 1) for store in stores}
 
@@ -135,11 +133,11 @@ class Budget:
         self._resize(self._share_out(needs, room), self.limit - room, is_prompt)
         return True
 
-    def tidy(self, store: "Store") -> None:
+    def tidy(self, store: "Shelf") -> None:
         """Gives back the memory of pools that are mostly empty."""
         needed = max(store.ledger.allocator.used, store.expected)
         if store.pools.is_wasteful(needed):
-            self._resize({store: roomy(needed)}, self.state_bytes(), False)
+            self._resize({store: store.pools.roomy(needed)}, self.state_bytes(), False)
 
     def _drop_something(self) -> bool:
         """First the blocks that running windows have passed, and then idle prefixes."""
@@ -147,8 +145,10 @@ class Budget:
             return True
         return any(keeper.give_way(self) for keeper in list(self.keepers))
 
-    def _share_out(self, needs: dict["Store", int], room: int) -> dict["Store", int]:
-        wishes = {store: roomy(max(count, store.expected)) for store, count in needs.items()}
+    def _share_out(self, needs: dict["Shelf", int], room: int) -> dict["Shelf", int]:
+        wishes = {
+            store: store.pools.roomy(max(count, store.expected)) for store, count in needs.items()
+        }
         fewest_copies = {
             store: store.pools.capacity if needs[store] <= store.pools.capacity else wish
             for store, wish in wishes.items()
@@ -160,7 +160,7 @@ class Budget:
         share = min(spare / max(bytes_for(wishes) - bytes_for(needs), 1), 1)
         return {store: n + int(share * (wishes[store] - n)) for store, n in needs.items()}
 
-    def _resize(self, capacities: dict["Store", int], beside: int, is_prompt: bool) -> None:
+    def _resize(self, capacities: dict["Shelf", int], beside: int, is_prompt: bool) -> None:
         """Pools that shrink come first, since they make the room for the others."""
         for store in sorted(capacities, key=lambda one: capacities[one] > one.pools.capacity):
             pools, capacity = store.pools, capacities[store]

@@ -106,11 +106,8 @@ class PagedKVCache:
             else:
                 self._store.check(self._batch)
             native = self._store.indices(self._append or self._store.view(self._batch)).native
-            pools, sizes = (
-                self._store.pools.layers[self._layer],
-                self._store.pools.sizes[self._layer],
-            )
-            return native.gather(pools[0], sizes[0]), native.gather(pools[1], sizes[1])
+            sizes = self._store.pools.sizes[self._layer]
+            return native.gather(self._store.pools_of(self._layer), *sizes)
 
     @property
     def keys(self) -> mx.array | None:
@@ -173,12 +170,14 @@ class PagedKVCache:
     @property
     def nbytes(self) -> int:
         """Of the blocks that it holds. Another cache that holds one of them counts it too."""
-        pools: Any = tree_flatten(self._store.pools.layers.get(self._layer, ()))
-        batch = self._batch
+        batch, total = self._batch, 0
         if "blocks" not in batch.memo:
-            batch.memo["blocks"] = len(set(chain(*(one.row.blocks for one in batch.sequences))))
-        blocks: int = batch.memo["blocks"]
-        return blocks * sum(x.nbytes // len(x) for _, x in pools)
+            kinds = batch.sequences, [one.recent for one in batch.sequences if one.recent]
+            batch.memo["blocks"] = [len(set(chain(*(x.row.blocks for x in own)))) for own in kinds]
+        for pools, blocks in zip(self._store.all_pools, batch.memo["blocks"], strict=False):
+            arrays: Any = tree_flatten(pools.layers.get(self._layer, ()))
+            total += blocks * sum(x.nbytes // len(x) for _, x in arrays)
+        return total
 
     def size(self) -> int:
         return max(self._batch.history(self._store.ledger.window))
@@ -237,7 +236,9 @@ class PagedKVCache:
             sides = dense.held_tokens(self._store, self._layer, batch.sequences)
             keys, values = (x.astype(target.dtype or x.dtype) for x in sides)
             # All layers start from one batch, and so go on sharing their blocks.
-            starts = tuple(one._replace(row=Row(()), length=one.start) for one in batch.sequences)
+            starts = tuple(
+                one._replace(row=Row(()), length=one.start, recent=None) for one in batch.sequences
+            )
             empty = Batch(starts, True, tuple(one.held for one in batch.sequences))
             empty = batch.memo.setdefault("without keys", empty)
             filled = target.write(self._layer, empty, keys, values, is_move=True)[0].advance.batch

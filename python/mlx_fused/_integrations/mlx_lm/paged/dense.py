@@ -3,24 +3,24 @@
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_map
 
-from .sequences import Batch, Sequence
+from .indices import Append, Layout
+from .sequences import Advance, Batch, Sequence
 from .store import Store
 
 
 def held_tokens(store: Store, layer: int, sequences: tuple[Sequence, ...], skipped: int = 0) -> Any:
     """Unquantized K and V, as [sequences, heads, tokens, size], and padded on the right."""
-    numbers = [[block.number for block in one.row.blocks] for one in sequences]
-    width, held = max(map(len, numbers)), max(one.held for one in sequences)
-    table = mx.array([own + [0] * (width - len(own)) for own in numbers])
+    longest, pools = max(one.held for one in sequences), store.pools_of(layer)
 
-    def rows(pool: mx.array) -> mx.array:
-        return mx.contiguous(pool[table].flatten(1, 2)[:, skipped:held].swapaxes(1, 2))
+    def rows(one: Sequence) -> list[mx.array]:
+        view = Append(
+            Advance.of_nothing(Batch((one,), False, None)), Layout(one.held - skipped, None)
+        )
+        own = store.indices(view).native.gather(pools, *store.pools.sizes[layer])
+        return [mx.pad(x, [(0, 0), (0, 0), (0, longest - one.held), (0, 0)]) for x in own]
 
-    sides = tree_map(rows, store.pools.layers[layer])
-    if store.format:
-        sides = [store.format.dequantize(side) for side in sides]
+    sides = [mx.concatenate(list(side)) for side in zip(*map(rows, sequences), strict=True)]
     mx.eval(sides)  # Before the blocks can be given to another sequence.
     return sides
 

@@ -27,8 +27,9 @@ class Leases:
 
     def indices(self, append: Append, ledger: Ledger) -> Indices:
         last = self._last
-        if not last or last[0]() is not append or last[1].epoch != ledger.allocator.epoch:
-            indices = pack(append.advance, append.layout, ledger)
+        if not last or last[0]() is not append or last[1].epoch != ledger.epoch:
+            before = self.indices(append.before, ledger).native if append.before else None
+            indices = pack(append.advance, append.layout, ledger)._replace(before=before)
             thread = threading.current_thread()
             self._leases.append(
                 _Lease(indices.for_writes, indices.for_reads, append.advance, thread)

@@ -38,9 +38,11 @@ class _Writer(NamedTuple):
 
 
 class Order:
-    def __init__(self, pools: Pools, lock: threading.RLock, is_lazy: bool) -> None:
+    """A node that writes to the first of `pools` writes to the others too."""
+
+    def __init__(self, pools: list[Pools], lock: threading.RLock, is_lazy: bool) -> None:
         self.leases = Leases()
-        self._pools, self._lock, self._is_lazy = pools, lock, is_lazy
+        self._pools, self._all, self._lock, self._is_lazy = pools[0], pools, lock, is_lazy
         self._writer = _Writer(lambda: None, Outcome(), set(), threading.current_thread(), -1)
 
     def is_this_threads(self) -> bool:
@@ -53,7 +55,8 @@ class Order:
         return outcome is self._writer.outcome and self.is_this_threads()
 
     def begin(self, append: Append) -> None:
-        self._pools.save()
+        for pools in self._all:
+            pools.save()
         outcome, thread = append.advance.outcome, threading.current_thread()
         self._writer = _Writer(weakref.ref(append), outcome, append.layers, thread, tick())
 
@@ -79,7 +82,8 @@ class Order:
 
     def _give_up(self, why: str) -> None:
         self._writer.outcome.error = why
-        self._pools.roll_back()
+        for pools in self._all:
+            pools.roll_back()
 
     def _busy_thread(self) -> threading.Thread | None:
         """This only looks: MLX's CUDA build crashes if it waits for another thread's evaluation."""

@@ -13,6 +13,9 @@ from .blocks import BLOCK_SIZE, Allocator
 # A pool gets an eighth more blocks than it needs, and at least this many more.
 _SPARE_BLOCKS = 16
 
+# Recent tokens do not grow in number. This has room for one sequence's, before and after a prompt.
+_FEWEST_RECENT_BLOCKS = 12
+
 # Pools are resized an eighth at a time, so that old and new ones are never all there at once.
 _SHARES = 8
 
@@ -25,6 +28,11 @@ Pair = tuple[Any, Any]  # K and V, each an array or a quantized triple.
 class Format(NamedTuple):
     bits: int
     group_size: int
+
+    @property
+    def has_recent(self) -> bool:
+        """Whether its pools have a Hadamard transform, and unquantized ones for recent tokens."""
+        return self.bits == 4
 
     @classmethod
     def at_least(cls, bits: int, group_size: int) -> "Format":
@@ -47,10 +55,6 @@ class Format(NamedTuple):
     def dequantize(self, triple: Any) -> mx.array:
         words, scales, biases = triple
         return mx.dequantize(words, scales, biases, self.group_size, self.bits)
-
-
-def roomy(blocks: int) -> int:
-    return blocks + max(blocks // 8, _SPARE_BLOCKS)
 
 
 class Shape(NamedTuple):
@@ -88,8 +92,8 @@ def _resized(kept: int, capacity: int, x: mx.array) -> mx.array:
 class Pools:
     """A layer's pools are made by its first write. With `is_lazy`, nothing is ever evaluated."""
 
-    def __init__(self, format: Format | None, is_lazy: bool) -> None:
-        self.format = format
+    def __init__(self, format: Format | None, is_lazy: bool, is_recent: bool = False) -> None:
+        self.format, self._is_recent = format, is_recent
         self.capacity = 0
         self.layers: dict[int, Pair] = {}
         self.sizes: dict[int, tuple[int, int]] = {}  # The head sizes of K and V.
@@ -97,6 +101,11 @@ class Pools:
         self._is_lazy = is_lazy
         self._saved: dict[int, Pair] = {}
         self._idle_steps = 0
+
+    def roomy(self, blocks: int) -> int:
+        if self._is_recent:
+            return max(blocks + blocks // 8, _FEWEST_RECENT_BLOCKS)
+        return blocks + max(blocks // 8, _SPARE_BLOCKS)
 
     def save(self) -> None:
         self._saved = dict(self.layers)
@@ -125,9 +134,9 @@ class Pools:
 
     def is_wasteful(self, needed: int) -> bool:
         """Whether it is time to shrink. Each call counts as a step."""
-        is_idle = self.capacity > max(roomy(needed) + _SPARE_BLOCKS, needed + needed // 4)
+        is_idle = self.capacity > max(self.roomy(needed) + _SPARE_BLOCKS, needed + needed // 4)
         self._idle_steps = self._idle_steps + 1 if is_idle else 0
-        return self._idle_steps > _PATIENCE or self.capacity > 4 * roomy(needed)
+        return self._idle_steps > _PATIENCE or self.capacity > 4 * self.roomy(needed)
 
     def resize(self, capacity: int, allocator: Allocator, spare: int, hurry: bool = False) -> None:
         """Every pool gets a new buffer, so whatever still reads the old one is not disturbed.

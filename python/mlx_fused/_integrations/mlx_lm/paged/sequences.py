@@ -15,6 +15,10 @@ from .blocks import BLOCK_SIZE, Allocator, Block, blocks_for
 # A window keeps this many tokens more than it needs, so that drafts can be taken back.
 MARGIN = 64
 
+# Beside 4-bit pools, a query reads this many earlier tokens unquantized, as kRecentKeys says. They
+# have a margin too, but a deeper trim only leaves fewer of them.
+RECENT, RECENT_MARGIN = 64, 16
+
 
 def _numbers_of(blocks: Iterable[Block]) -> bytes:
     return array("i", [block.number for block in blocks]).tobytes()
@@ -55,6 +59,7 @@ class Sequence(NamedTuple):
     length: int = 0
     outcome: Outcome = Outcome()  # Of its last step.
     first: int = 0  # A window that was a dense cache has no keys before this token.
+    recent: "Sequence | None" = None  # Its last tokens, in the blocks of unquantized pools.
 
     @property
     def held(self) -> int:
@@ -62,11 +67,11 @@ class Sequence(NamedTuple):
 
     def identity(self) -> tuple[object, ...]:
         """A block only ever follows one row of blocks, so the last one stands for all."""
-        return *self.row.blocks[-1:], *self[1:]
+        return *self.row.blocks[-1:], *self[1:-1], self.recent and self.recent.identity()
 
-    def within(self, window: int | None) -> "Sequence":
+    def within(self, window: int | None, margin: int = MARGIN) -> "Sequence":
         """Without the blocks that lie wholly before the window and its margin."""
-        passed = (self.held - window - MARGIN) // BLOCK_SIZE if window else 0
+        passed = (self.held - window - margin) // BLOCK_SIZE if window else 0
         if passed <= 0:
             return self
         row = self.row.spliced(passed, len(self.row.blocks))
@@ -77,7 +82,24 @@ class Sequence(NamedTuple):
         if length <= 0:
             return Sequence()
         row = self.row.spliced(0, blocks_for(length - self.start))
-        return self._replace(row=row, length=length)
+        return self._replace(row=row, length=length, recent=recent_until(self.recent, length))
+
+    def recent_for(self, count: int) -> tuple["Sequence", int]:
+        """What a step of `count` tokens appends its recent ones to, and how many those are."""
+        length, end = self.length, self.length + count
+        start = (end - RECENT - RECENT_MARGIN) // BLOCK_SIZE * BLOCK_SIZE
+        if start > length:
+            return Sequence(start=start, length=start), end - start
+        if self.recent:
+            return self.recent.within(RECENT, RECENT_MARGIN), count
+        return Sequence(start=length - length % BLOCK_SIZE, length=length, first=length), count
+
+
+def recent_until(recent: Sequence | None, length: int) -> Sequence | None:
+    """What is left of a sequence's recent tokens if it is cut to this length."""
+    if recent is None or length <= max(recent.start, recent.first):
+        return None
+    return recent.trimmed(recent.length - length)
 
 
 class Batch:
@@ -109,24 +131,36 @@ class Batch:
         return [one.length if limit is None else min(one.held, limit) for one in self.sequences]
 
 
+Copies = list[tuple[Block, Block]]  # Shared blocks, and the own ones that they are copied to.
+
+
 class Advance(NamedTuple):
     """What a step changes."""
 
     batch: Batch  # Afterwards.
     tokens: int  # In each row, padding included.
     counts: list[int]  # Without padding.
-    taken: list[Block]
-    copies: list[tuple[Block, Block]]  # Shared blocks, and the own ones that they are copied to.
+    copies: Copies
+    recent_copies: Copies
     outcome: Outcome
+
+    @classmethod
+    def of_nothing(cls, batch: Batch) -> "Advance":
+        return cls(batch, 0, [0] * len(batch.sequences), [], [], Outcome())
 
 
 class Ledger:
     """The bookkeeping of the layers that have one window."""
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, window: int | None, has_recent: bool = False) -> None:
         self.window = window
         self.allocator = Allocator()
+        self.recent = Ledger(RECENT) if has_recent else None
         self._batches: weakref.WeakValueDictionary[object, Batch] = weakref.WeakValueDictionary()
+
+    @property
+    def epoch(self) -> int:
+        return self.allocator.epoch + (self.recent.epoch if self.recent else 0)
 
     def batch(
         self,
@@ -150,19 +184,6 @@ class Ledger:
             if (first := max(one.start, one.first))
         )
 
-    def blocks_wanted(self, batch: Batch, rows: int, tokens: int) -> int:
-        """How many blocks `advance` would take."""
-        if len(batch.sequences) != rows:
-            return rows * blocks_for(tokens)
-        wanted, continued = 0, set()
-        for one, quota in zip(batch.sequences, batch.quotas or [tokens] * rows, strict=True):
-            if count := min(quota, tokens):
-                fill = one.length % BLOCK_SIZE
-                wanted += blocks_for(fill + count)
-                if fill and (last := one.row.blocks[-1]).filled == fill:
-                    continued.add(last)
-        return wanted - len(continued)
-
     def advance(self, batch: Batch, rows: int, tokens: int, links: bool = False) -> Advance:
         """Finds slots for a step's tokens. An empty cache takes any number of rows.
 
@@ -182,32 +203,58 @@ class Ledger:
             quotas = tuple(quota - count for quota, count in zip(quotas, counts, strict=True))
         advance = Advance(Batch((), batch.is_ragged, quotas), tokens, counts, [], [], Outcome())
         advance.batch.sequences = tuple(
-            self._grown(one.within(self.window), count, advance, links) if count else one
+            self._stepped(one, count, advance, links) if count else one
             for one, count in zip(sequences, counts, strict=True)
         )
         return advance
 
-    def _grown(self, sequence: Sequence, count: int, advance: Advance, links: bool) -> Sequence:
-        row, start, length, _, first = sequence
+    def _stepped(self, one: Sequence, count: int, advance: Advance, links: bool) -> Sequence:
+        recent = None
+        if self.recent:
+            recent = self.recent._grown(*one.recent_for(count), advance.recent_copies)
+        grown = self._grown(one.within(self.window), count, advance.copies, links)
+        return Sequence(*grown[:3], advance.outcome, grown.first, recent)
+
+    def _grown(self, one: Sequence, count: int, copies: Copies, links: bool = False) -> Sequence:
+        row, start, length, outcome, first, _ = one
         fill = length % BLOCK_SIZE
         # Whoever has filled a block may go on in it. Every other holder needs a copy.
-        keeps_last = fill > 0 and row.blocks[-1].filled == fill
-        if keeps_last:
-            row.blocks[-1].filled = min(fill + count, BLOCK_SIZE)
+        last = row.blocks[-1] if fill and row.blocks else None
+        keeps_last = last is not None and last.filled == fill
+        if last and keeps_last:
+            last.filled = min(fill + count, BLOCK_SIZE)
         if not keeps_last or fill + count > BLOCK_SIZE:
             kept = (length - start) // BLOCK_SIZE + keeps_last
             end = length - start + count
             fresh = [self.allocator.take() for _ in range(kept, blocks_for(end))]
             for index, block in enumerate(fresh, kept):
                 block.filled = min(end - index * BLOCK_SIZE, BLOCK_SIZE)
-            if fill and not keeps_last:
-                advance.copies.append((row.blocks[-1], fresh[0]))
-            advance.taken.extend(fresh)
+            if last and not keeps_last:
+                copies.append((last, fresh[0]))
             row = row.spliced(0, kept, fresh)
             if links:
                 for previous, block in pairwise(row.blocks[max(kept - 1, 0) :]):
                     block.previous = previous
-        return Sequence(row, start, length + count, advance.outcome, first)
+        return Sequence(row, start, length + count, outcome, first)
+
+
+def steps_of(batch: Batch, rows: int, tokens: int) -> list[tuple[Sequence, int]]:
+    """Each sequence that a step adds tokens to, and how many."""
+    if len(batch.sequences) != rows:
+        return [(Sequence(), tokens)] * rows
+    pairs = zip(batch.sequences, batch.quotas or [tokens] * rows, strict=True)
+    return [(one, count) for one, quota in pairs if (count := min(quota, tokens))]
+
+
+def blocks_wanted(steps: Iterable[tuple[Sequence, int]]) -> int:
+    """How many a ledger would take for these."""
+    wanted, continued = 0, set()
+    for one, count in steps:
+        fill = one.length % BLOCK_SIZE
+        wanted += blocks_for(fill + count)
+        if fill and one.row.blocks and (last := one.row.blocks[-1]).filled == fill:
+            continued.add(last)
+    return wanted - len(continued)
 
 
 def slots_of(sequence: Sequence, count: int) -> list[int]:

@@ -69,7 +69,8 @@ def _make_room(batches: dict[Store, Batch], inputs: mx.array) -> None:
                 coming = rows * blocks_for(int(chunks * tokens))
                 store.expected = max(store.expected, store.ledger.allocator.used + coming)
     if any(store.is_short(rows, tokens) for store in batches):
-        wanted = {s: s.ledger.blocks_wanted(batch, rows, tokens) for s, batch in batches.items()}
+        each = (store.wanted(batch, rows, tokens) for store, batch in batches.items())
+        wanted = {shelf: count for own in each for shelf, count in own.items()}
         next(iter(batches)).budget.require(wanted, tokens >= PROMPT)
 
 

@@ -4,15 +4,16 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
-from .blocks import BLOCK_SIZE
+from .blocks import BLOCK_SIZE, Block
 from .budget import Budget
-from .indices import Append, Indices, layout_of
+from .indices import FEW_TOKENS, Append, Indices, layout_of
 from .order import Order, tick
 from .pools import Cost, Format, Pools, Shape
-from .sequences import Advance, Batch, Ledger, Outcome
+from .sequences import Advance, Batch, Ledger, Sequence, blocks_wanted, steps_of
 
 # It is given the format, the dtype, the heads and the head sizes of new pools, and may refuse them.
 Admit = Callable[..., None]
@@ -51,21 +52,40 @@ class Stores:
             return store
 
 
-class Store:
+class Shelf:
+    """Pools with their bookkeeping, which is what a budget sizes."""
+
+    def __init__(self, ledger: Ledger, pools: Pools, order: Order, budget: Budget) -> None:
+        self.ledger, self.pools, self.order, self.budget = ledger, pools, order, budget
+        self.expected = 0  # The blocks that will be in use once the present prompts have been run.
+        budget.stores.add(self)
+
+    def blocks_in_use(self) -> int:
+        self.order.leases.end_finished()
+        return self.ledger.allocator.used
+
+    def is_short(self, rows: int, tokens: int) -> bool:
+        """A quick test for whether a step may need larger pools."""
+        return self.ledger.allocator.used + rows * (tokens // BLOCK_SIZE + 2) > self.pools.capacity
+
+
+class Store(Shelf):
     """The layers that have one window, one format and one dtype. Callers hold the lock."""
 
     def __init__(self, stores: Stores, window: int | None, format: Format | None) -> None:
-        self.stores, self.budget, self.format = stores, stores.budget, format
-        self.lock = self.budget.lock
+        self.stores, self.format, self.lock = stores, format, stores.budget.lock
+        ledger, pools = (
+            Ledger(window, bool(format and format.has_recent)),
+            [Pools(format, stores.is_lazy)],
+        )
+        pools += [Pools(None, stores.is_lazy, is_recent=True)] if ledger.recent else []
+        super().__init__(ledger, pools[0], Order(pools, self.lock, stores.is_lazy), stores.budget)
+        self.recent = ledger.recent and Shelf(ledger.recent, pools[1], self.order, self.budget)
+        self.all_pools = pools
         self.dtype: mx.Dtype | None = None  # That of its first keys.
-        self.ledger = Ledger(window)
-        self.pools = Pools(format, stores.is_lazy)
-        self.order = Order(self.pools, self.lock, stores.is_lazy)
         self._key = "append", tick()  # In the memo of a batch.
         self._admitted: set[Shape] = set()
         self._moves: list[Append] = []  # No cache holds these, but its other layers will want them.
-        self.expected = 0  # The blocks that will be in use once the present prompts have been run.
-        self.budget.stores.add(self)
         self._price()
 
     @property
@@ -73,8 +93,33 @@ class Store:
         return self.stores.footprint.shapes.setdefault(self.ledger.window, {})
 
     def is_short(self, rows: int, tokens: int) -> bool:
-        """A quick test for whether a step may need larger pools."""
-        return self.ledger.allocator.used + rows * (tokens // BLOCK_SIZE + 2) > self.pools.capacity
+        return super().is_short(rows, tokens) or bool(
+            self.recent and self.recent.is_short(rows, tokens)
+        )
+
+    def wanted(self, batch: Batch, rows: int, tokens: int) -> dict[Shelf, int]:
+        """The blocks that a step would take."""
+        steps = steps_of(batch, rows, tokens)
+        wanted: dict[Shelf, int] = {self: blocks_wanted(steps)}
+        if self.recent:
+            wanted[self.recent] = blocks_wanted(one.recent_for(count) for one, count in steps)
+        return wanted
+
+    def blocks_of(self, sequence: Sequence) -> list[tuple[Shelf, Block]]:
+        blocks: list[tuple[Shelf, Block]] = [(self, block) for block in sequence.row.blocks]
+        if self.recent and sequence.recent:
+            blocks += [(self.recent, block) for block in sequence.recent.row.blocks]
+        return blocks
+
+    def pools_of(self, layer: int) -> tuple[Any, ...]:
+        """Those of K and V, and after them any recent ones."""
+        own = self.pools.layers[layer]
+        return own + self.recent.pools.layers[layer] if self.recent else own
+
+    def set_pools(self, layer: int, pools: tuple[Any, ...]) -> None:
+        self.pools.layers[layer] = pools[0], pools[1]
+        if self.recent:
+            self.recent.pools.layers[layer] = pools[2], pools[3]
 
     def write(
         self, layer: int, batch: Batch, keys: mx.array, values: mx.array, is_move: bool = False
@@ -87,11 +132,17 @@ class Store:
         if layer not in self.pools.layers:
             self._admit(layer, Shape(keys.shape[1], keys.shape[3], values.shape[3]), keys.dtype)
         append = self.begin([layer], batch, rows, tokens, is_move)
-        pools = self.pools.layers.get(layer) or self.pools.make(layer, keys, values)
+        pools: tuple[Any, ...] = ()
+        for one in self.all_pools:
+            pools += one.layers.get(layer) or one.make(layer, keys, values)
         indices = self.order.leases.indices(append, self.ledger)
-        self.pools.layers[layer], gathers = indices.native.append(
-            *indices.unshared(pools), keys, values
-        )
+        is_alone = indices.before is not None
+        pools, gathers = indices.native.append(indices.unshared(pools), keys, values, is_alone)
+        self.set_pools(layer, pools)
+        if indices.before:
+            # The recent pools keep only the end of a prompt, so it is shown its own keys as given.
+            old_keys, old_values = indices.before.gather(pools, *self.pools.sizes[layer])
+            gathers = mx.concatenate([old_keys, keys], 2), mx.concatenate([old_values, values], 2)
         return append, gathers
 
     def begin(
@@ -109,23 +160,23 @@ class Store:
             append = self._plan(batch, rows, tokens, is_move)
         if not self.order.is_last(append):
             self.order.settle()
-            self.budget.tidy(self)
+            self.tidy()
             self.order.begin(append)
         append.layers.update(layers)
         return append
 
+    def tidy(self) -> None:
+        self.budget.tidy(self)
+        if self.recent:
+            self.budget.tidy(self.recent)
+
     def view(self, batch: Batch) -> Append:
         """An append that writes nothing."""
         self.check(batch)
-        advance = Advance(batch, 0, [0] * len(batch.sequences), [], [], Outcome())
-        return Append(advance, layout_of(batch, self.ledger.window))
+        return Append(Advance.of_nothing(batch), layout_of(batch, self.ledger.window))
 
     def indices(self, append: Append) -> Indices:
         return self.order.leases.indices(append, self.ledger)
-
-    def blocks_in_use(self) -> int:
-        self.order.leases.end_finished()
-        return self.ledger.allocator.used
 
     def check(self, batch: Batch) -> None:
         """Raises if a step that the batch rests on has failed."""
@@ -154,18 +205,22 @@ class Store:
     def _price(self) -> None:
         dtype = self.dtype or self.stores.footprint.dtype
         self._priced = dict(self.shapes)  # A store of another dtype or format may add to those.
-        self.pools.cost = Cost.of(self._priced.values(), self.format, dtype)
+        for pools in self.all_pools:
+            pools.cost = Cost.of(self._priced.values(), pools.format, dtype)
 
     def _plan(self, batch: Batch, rows: int, tokens: int, is_move: bool) -> Append:
         self.check(batch)
         self._moves = self._moves if is_move else []
         self.blocks_in_use()
         if self.is_short(rows, tokens):
-            wanted = self.ledger.blocks_wanted(batch, rows, tokens)
-            self.budget.require({self: wanted}, tokens >= PROMPT)
+            self.budget.require(self.wanted(batch, rows, tokens), tokens >= PROMPT)
         window = self.ledger.window
         advance = self.ledger.advance(batch, rows, tokens, bool(window) and self.budget.is_kept())
         append = Append(advance, layout_of(batch, window and window - 1))
+        if self.recent and tokens > FEW_TOKENS:
+            old = tuple(one.within(window) for one in batch.sequences)
+            before = Batch(old * (rows // len(old)), batch.is_ragged, None)
+            append.before = Append(Advance.of_nothing(before), append.layout)
         batch.memo[self._key] = weakref.ref(append)
         self._moves += [append] * is_move
         return append

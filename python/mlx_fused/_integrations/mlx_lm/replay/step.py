@@ -1,5 +1,7 @@
 """A step with paged caches as a function of arrays, and the bookkeeping around such a call."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -8,6 +10,7 @@ from ...._extension import ext
 from ..paged import history
 from ..paged.cache import PagedKVCache
 from ..paged.indices import upload
+from ..paged.pools import Format
 from ..paged.sequences import Batch
 from ..paged.store import Store
 
@@ -37,7 +40,7 @@ class Lane(NamedTuple):
     caches: list[PagedKVCache]
 
     def pools(self) -> list[Any]:
-        return [self.store.pools.layers[cache._layer] for cache in self.caches]
+        return [self.store.pools_of(cache._layer) for cache in self.caches]
 
     def offset(self) -> mx.array:
         """Where the model would get an int, this has no axis."""
@@ -46,14 +49,22 @@ class Lane(NamedTuple):
         return upload([offset, 0, 0])[0] if isinstance(offset, int) else offset
 
 
-def flat(pools: list[Any], is_quantized: bool) -> list[mx.array]:
-    sides = [side for pair in pools for side in pair]
-    return [x for triple in sides for x in triple] if is_quantized else sides
+def flat(layers: list[Any], format: Format | None) -> list[mx.array]:
+    """The arrays of some layers' pools."""
+    if not format:
+        return [pool for pools in layers for pool in pools]
+    return [x for k, v, *recent in layers for x in (*k, *v, *recent)]
 
 
-def paired(arrays: list[mx.array], is_quantized: bool) -> list[Any]:
-    sides: Any = list(zip(*[iter(arrays)] * 3, strict=True)) if is_quantized else arrays
-    return list(zip(sides[::2], sides[1::2], strict=True))
+def next_pools(arrays: Iterator[mx.array], format: Format | None) -> tuple[Any, ...]:
+    """Undoes `flat`, for one layer."""
+    if not format:
+        return next(arrays), next(arrays)
+    return (
+        tuple(islice(arrays, 3)),
+        tuple(islice(arrays, 3)),
+        *islice(arrays, 2 * format.has_recent),
+    )
 
 
 def _described(value: Any) -> Any:
@@ -140,7 +151,7 @@ class Step:
         ]
         for lane, append in zip(lanes, appends, strict=True):
             indices = lane.store.indices(append)
-            pools = flat([*map(indices.unshared, lane.pools())], bool(lane.store.format))
+            pools = flat([*map(indices.unshared, lane.pools())], lane.store.format)
             inputs += lane.offset(), *indices.native.arrays(), *pools
         outputs = iter(trace.tape.replay(inputs, contents))
 
@@ -151,9 +162,7 @@ class Step:
             if old and layer:
                 history.add_step(cache, old, states, next(outputs), layer)
         for (store, _, caches), append in zip(lanes, appends, strict=True):
-            count = len(caches) * (6 if store.format else 2)
-            written = paired([next(outputs) for _ in range(count)], bool(store.format))
-            for cache, pair in zip(caches, written, strict=True):
-                store.pools.layers[cache._layer] = pair
+            for cache in caches:
+                store.set_pools(cache._layer, next_pools(outputs, store.format))
                 cache._batch, cache._append = append.advance.batch, append
         return result

@@ -10,7 +10,7 @@ from ..paged.batches import Call, raised
 from ..paged.cache import PagedKVCache
 from ..paged.lists import map_caches
 from ..snapshot import undoer
-from .step import Lane, Step, Trace, Untraceable, flat, paired
+from .step import Lane, Step, Trace, Untraceable, flat, next_pools
 
 
 def _like(x: mx.array) -> mx.array:
@@ -28,22 +28,24 @@ class _Lane:
         self.padding = ext.placeholder((rows,), mx.int32) if is_ragged and rows > 1 else None
         shapes = (rows, tokens), (rows, 1), (rows,), (rows,), (rows + 1,)
         slots, table, lengths, shifts, starts = (ext.placeholder(one, mx.int32) for one in shapes)
+        recent = [*map(_like, (slots, table, lengths, lengths, lengths))] if store.recent else []
         self.indices = ext.make_indices(
             slots, table, lengths, shifts, starts if tokens > 1 else None,
-            self.padding, self.shown + tokens, self.window, None,
+            self.padding, self.shown + tokens, self.window, None, recent,
         )  # fmt: skip
-        self.is_quantized = bool(store.format)
-        pools = [*map(_like, flat(lane.pools(), self.is_quantized))]
-        self.caches = [_Cache(self, pair) for pair in paired(pools, self.is_quantized)]
+        self.format = store.format
+        rest = iter(pools := [*map(_like, flat(lane.pools(), self.format))])
+        self.caches = [_Cache(self, next_pools(rest, self.format)) for _ in lane.caches]
         indices = self.indices.arrays()
         self.inputs = [self.offset, *indices, *pools]
         # A later step may have a wider table, and pools of another size.
-        self.free_axes = [-1, 1, *[-1] * (len(indices) - 1), *[0] * len(pools)]
+        tables = 2 if recent else 1
+        self.free_axes = [-1, *[1] * tables, *[-1] * (len(indices) - tables), *[0] * len(pools)]
 
     def written(self) -> list[mx.array]:
         if not all(cache.is_written for cache in self.caches):
             raise Untraceable("a step leaves one of its caches out")
-        return flat([cache.pools for cache in self.caches], self.is_quantized)
+        return flat([cache.pools for cache in self.caches], self.format)
 
 
 class _Cache(PagedKVCache):
@@ -88,7 +90,7 @@ class _Cache(PagedKVCache):
         if self.is_written or keys.shape[::2] != lane.shape or lane.dtype is None:
             raise Untraceable("it does not give its cache one key for each token")
         keys, values = keys.astype(lane.dtype), values.astype(lane.dtype)
-        self.pools, gathers = lane.indices.append(self.pools[0], self.pools[1], keys, values)
+        self.pools, gathers = lane.indices.append(self.pools, keys, values, False)
         self.is_written = True
         return gathers  # type: ignore[no-any-return]
 

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from ...._extension import ext
-from ...._ops import paged_attention
 from ..paged.blocks import BLOCK_SIZE
+from ..paged.sequences import RECENT
 from .use import DTYPES, CacheUse, Comparison, Race, Storage, dense_storages
 
 # Keys that are too few to be split, and enough for more spans than one SIMD group merges.
@@ -81,12 +81,12 @@ class Attention(CacheUse):
         batch = _Batch(self, 1, lengths, self.window)
         caches = [batch.caches(seed) for seed in range(layers)]
         mask = batch.mask() if len(lengths) > 1 else None
-        mx.eval(caches, mask, batch.q, batch.qv, batch.indices)
+        mx.eval(caches, mask, batch.q, batch.qv, batch.indices, batch.ends, batch.first_recent)
 
         def chain(layer: Any, q: mx.array) -> mx.array:
             """Each layer waits for the one before, as in a model."""
-            for k, v in caches:
-                out = layer(q, k, v)
+            for own in caches:
+                out = layer(q, own)
                 q = out if out.shape == q.shape else q + out[..., :1]
             return q
 
@@ -96,7 +96,7 @@ class Attention(CacheUse):
             f"{shape}, {len(lengths)} x {lengths[0]} keys",
             layers,
             lambda: chain(batch.ours, rows),
-            lambda: chain(lambda q, k, v: batch.stock(q, k, v, mask), batch.q),
+            lambda: chain(lambda q, own: batch.stock(q, own, mask), batch.q),
         )
 
 
@@ -121,8 +121,11 @@ class _Batch:
             self.starts, self.ends = mx.array([2 if use.window else 0] * count), own
         else:
             self.starts, self.ends = self.shape[1] - own, mx.array([self.shape[1]] * count)
+        # Any recent pools have the same table. The third sequence has fewer keys there.
+        earlier = [RECENT, RECENT, 3][:count]
+        first = mx.maximum(own - queries - mx.array(earlier), self.starts)
+        self.first_recent = first if use.storage.has_recent else None
         self.indices: dict[str, Any] = {
-            "kv_lens": self.ends,
             "cu_seqlens": mx.arange(count + 1) * queries if queries > 1 else None,
             "block_table": table,
             "kv_starts": self.starts if use.window or table is None else None,
@@ -135,36 +138,46 @@ class _Batch:
         if use.storage.paged:
             outer = count * keys // BLOCK_SIZE, BLOCK_SIZE, use.kv_heads
         sides = enumerate(use.sizes, 2 + 2 * seed)
-        return [use.storage.store(use.normal(own, *outer, size)) for own, size in sides]
+        pools = [use.storage.store(use.normal(own, *outer, size)) for own, size in sides]
+        recent = enumerate(use.sizes * use.storage.has_recent, 100 + 2 * seed)
+        return pools + [use.normal(own, *outer, size) for own, size in recent]
 
-    def mask(self) -> mx.array:
+    def mask(self, first: mx.array | None = None, window: int | None = None) -> mx.array:
+        first, window = self.starts if first is None else first, window or self.window
         keys = mx.arange(self.shape[1])
-        starts, ends = (x[:, None, None, None] for x in (self.starts, self.ends))
+        starts, ends = (x[:, None, None, None] for x in (first, self.ends))
         behind = ends - self.queries + mx.arange(self.queries)[:, None] - keys
-        return (keys >= starts) & (behind >= 0) & (behind < (self.window or keys.size))
+        return (keys >= starts) & (behind >= 0) & (behind < (window or keys.size))
 
-    def ours(self, q: mx.array, k: Any, v: Any) -> Any:
-        storage = self.use.storage
-        return paged_attention(
-            q,
-            k,
-            v,
-            **self.indices,
-            scale=self.scale,
-            window_size=self.window,
-            sinks=self.sinks,
-            layout="NHD" if storage.paged else "HND",
-            v_bits=storage.format.bits if storage.format else None,
+    def ours(self, q: mx.array, caches: list[Any]) -> Any:
+        (paged, format), at, first = self.use.storage, self.indices, self.first_recent
+        recent = (*caches[2:], at["block_table"], self.ends, first, first) if caches[2:] else None
+        # fmt: off
+        return ext.paged_attention(
+            q, caches[0], caches[1], self.ends, at["cu_seqlens"], at["block_table"], at["qv"],
+            self.scale, True, self.window, None, self.sinks, at["kv_starts"],
+            "NHD" if paged else "HND", format and format.bits, None, False, None, recent,
         )
+        # fmt: on
 
-    def stock(self, q: mx.array, k: Any, v: Any, mask: mx.array | None) -> Any:
+    def stock(self, q: mx.array, caches: list[Any], mask: mx.array | None) -> Any:
         """What a model runs without our attention."""
         from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
-        paged, format = self.use.storage
+        (paged, format), (k, v, *recent) = self.use.storage, caches
         if paged:
-            where = self.indices["block_table"], self.ends, self.starts, self.shape[1]
-            k, v = (ext.gather(x, n, *where) for x, n in zip((k, v), self.use.sizes, strict=True))
+            table = self.indices["block_table"]
+
+            def gather(side: int) -> mx.array:
+                own = (
+                    (recent[side], table, self.ends, self.first_recent, side == 0)
+                    if recent
+                    else None
+                )
+                where = table, self.ends, self.starts, self.shape[1]
+                return ext.gather(caches[side], self.use.sizes[side], *where, own)
+
+            k, v = gather(0), gather(1)
             if self.use.is_latent:
                 q, k, mask = self.qv, v, (q * self.scale) @ k.swapaxes(2, 3)
         elif format:
@@ -177,16 +190,21 @@ class _Batch:
 
     def compare(self) -> Comparison:
         use, caches = self.use, self.caches(0)
-        out = self.ours(self.q.swapaxes(1, 2).flatten(0, 1), *caches)
-        k, v = map(use.storage.load, caches)
+        out = self.ours(self.q.swapaxes(1, 2).flatten(0, 1), caches)
+        k, v, *recent = map(use.storage.load, caches)
+        k, mask = use.storage.transformed(k), self.mask()
         if (table := self.indices["block_table"]) is not None:
-            k, v = (x[table].flatten(1, 2).swapaxes(1, 2) for x in (k, v))
+            k, v, *recent = (x[table].flatten(1, 2).swapaxes(1, 2) for x in (k, v, *recent))
+        if self.first_recent is not None:
+            k, v = (mx.concatenate(list(both), 2) for both in zip((k, v), recent, strict=True))
+            is_recent = self.mask(self.first_recent, RECENT + 1)
+            mask = mx.concatenate([mask & ~is_recent, mask & is_recent], -1)
         # The queries of all heads that share a KV head are the rows of one product.
         q = mx.concatenate([self.q, self.qv], -1) if use.is_latent else self.q
         k = mx.concatenate([k, v], -1) if use.is_latent else k
         rows = q.astype(mx.float32).reshape(*k.shape[:2], -1, k.shape[3])
         scores = (self.scale * rows @ k.swapaxes(2, 3)).reshape(*self.q.shape[:3], -1)
-        scores = mx.where(self.mask(), scores, -mx.inf)
+        scores = mx.where(mask, scores, -mx.inf)
         total = mx.logsumexp(scores, -1, keepdims=True)
         if self.sinks is not None:
             total = mx.logaddexp(total, self.sinks[:, None, None])

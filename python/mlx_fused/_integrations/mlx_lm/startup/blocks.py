@@ -38,11 +38,22 @@ class Gather(PoolUse):
         """The second sequence is padded on the left."""
         table, columns = mx.array([[4, 1, 5], [0, 2, 3]]), 40
         lengths, shifts = mx.array([columns, 19]), mx.array([0, 19 - columns])
-        for pool, size in zip(self.pools(), self.sizes, strict=True):
-            first, second = self.storage.load(pool)[table].flatten(1, 2)
+        own = ext.has_hadamard_in_values(self.kv_heads, *self.sizes)
+        for side, (pool, size) in enumerate(zip(self.pools(), self.sizes, strict=True)):
+            rows, recent = self.storage.load(pool), None
+            rows = self.storage.transformed(rows) if side == own and size else rows
+            first, second = rows[table].flatten(1, 2)
+            if (
+                self.storage.has_recent
+            ):  # The first sequence has 5 recent keys, and the second none.
+                exact = self.normal(2, 2, BLOCK_SIZE, self.kv_heads, size)
+                indices: Any = [[1], [0]], [8, 0], [3, 0]
+                recent = exact, *map(mx.array, indices), side == own
+                first[columns - 5 : columns] = exact[1, 3:8]
             padded = mx.pad(second[:19], [(columns - 19, 0), (0, 0), (0, 0)])
             stock = mx.stack([first[:columns], padded]).swapaxes(1, 2)
-            yield Comparison([ext.gather(pool, size, table, lengths, shifts, columns)], [stock])
+            ours = ext.gather(pool, size, table, lengths, shifts, columns, recent)
+            yield Comparison([ours], [stock])
 
 
 class CopyBlocks(PoolUse):

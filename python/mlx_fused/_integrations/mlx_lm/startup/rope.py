@@ -82,20 +82,35 @@ def _caches(use: CacheUse, like: list[mx.array]) -> list[Any]:
     return [use.storage.store(mx.contiguous(x.swapaxes(1, 2)) if paged else x) for x in sides]
 
 
+def _unquantized(use: CacheUse) -> CacheUse:
+    return replace(use, storage=Storage(paged=True))
+
+
+def _recent(use: CacheUse, like: list[mx.array], call: Call) -> list[mx.array] | None:
+    """Any recent pools, and their slots. Those are one row earlier than the others."""
+    if not use.storage.has_recent:
+        return None
+    return [*_caches(_unquantized(use), like), _slots(call) - 1]
+
+
 def _compare_caches(
-    use: CacheUse, written: list[Any], new: list[mx.array], plan: Variant
-) -> Comparison:
+    use: CacheUse, written: list[Any], new: list[mx.array], plan: Variant, first: int = _FIRST_ROW
+) -> Iterator[Comparison]:
     """The new rows are in their places, and no other row has changed."""
 
     def rows(cache: Any) -> mx.array:
         return use.storage.load(cache).swapaxes(1, 2 if use.storage.paged else 1)
 
+    if use.storage.has_recent:
+        yield from _compare_caches(_unquantized(use), written[2:], new, plan, first - 1)
+        own = ext.has_hadamard_in_values(new[0].shape[1], *(x.shape[3] for x in new))
+        new = [use.storage.transformed(x) if side == own else x for side, x in enumerate(new)]
     expected, rounding = [rows(cache) for cache in _caches(use, new)], 0.0
     for side, x in zip(expected, new, strict=True):
-        side[:, :, _FIRST_ROW : _FIRST_ROW + x.shape[2]] = x
+        side[:, :, first : first + x.shape[2]] = x
         stored = use.storage.load(use.storage.store(x.astype(use.dtype)))
         rounding = max(rounding, 1.5 * error_of(stored, x) if use.storage.format else 0)
-    return Comparison([rows(cache) for cache in written], expected, plan, rounding)
+    yield Comparison([rows(cache) for cache in written[:2]], expected, plan, rounding)
 
 
 class SlotWrite(PoolUse):
@@ -108,8 +123,8 @@ class SlotWrite(PoolUse):
         k, v = (self.heads(i, 2, self.kv_heads, 3, size) for i, size in enumerate(self.sizes))
         for plan in _PLANS:
             keys, values = _caches(self, [k, v])
-            written = ext.write_slots(k, v, keys, values, _slots(call))
-            yield _compare_caches(self, list(written), [_normed(k, None), _normed(v, None)], plan)
+            written = ext.write_slots(k, v, keys, values, _slots(call), _recent(self, [k, v], call))
+            yield from _compare_caches(self, written, [_normed(k, None), _normed(v, None)], plan)
 
 
 @dataclass(frozen=True)
@@ -148,36 +163,39 @@ class FusedWrite(CacheUse):
     def _kernel(
         self, call: Call, weights: list[mx.array | None], biases: list[mx.array | None]
     ) -> Callable[..., Any]:
-        """It takes Q, K, V and the two caches, and returns Q and the caches."""
+        """It takes Q, K, V, the two caches and any recent ones, and returns Q and all caches."""
         rotary, slots = self.rotation.native(), _slots(call) if self.storage.paged else None
-        rest = call.offset, _FIRST_ROW, slots, rotary, *weights, _EPS, *biases
-        return lambda *arrays: ext.rope_cache(*arrays, *rest)
+        rest: Any = call.offset, _FIRST_ROW, slots, rotary, *weights, _EPS, *biases
+        return lambda *arrays: ext.rope_cache(*arrays[:5], *rest, *[arrays[5:] or None])
 
     def comparisons(self) -> Iterator[Comparison]:
         weights, biases = self._weights(), self._biases()
         for call, plan in _calls():
             q, k, v = self._inputs(call)
-            q_ours, *written = self._kernel(call, weights, biases)(q, k, v, *_caches(self, [k, v]))
+            caches = *_caches(self, [k, v]), *(_recent(self, [k, v], call) or ())
+            q_ours, *written = self._kernel(call, weights, biases)(q, k, v, *caches)
             q, k, v = map(_biased, (q, k, v), biases)
             q, k = (
                 self.rotation.written_out(_normed(x, weight), call.offset)
                 for x, weight in zip((q, k), weights, strict=True)
             )
             yield Comparison([q_ours], [q], plan)
-            yield _compare_caches(self, written, [k, _normed(v, None)], plan)
+            yield from _compare_caches(self, written, [k, _normed(v, None)], plan)
 
     def race(self) -> Race:
         call = Call(1, 1, 300)
         first, k, v = self._inputs(call)
         weights, biases, slots = self._weights(), self._biases(), _slots(call)
-        caches = [_caches(self, [k, v]) for _ in range(_LAYERS)]
+        caches = [
+            _caches(self, [k, v]) + (_recent(self, [k, v], call) or []) for _ in range(_LAYERS)
+        ]
         mx.eval(first, v, biases, slots, caches)
 
         def stock(q: mx.array, k: mx.array, v: mx.array, *own: Any) -> Any:
             q, k, v = map(_biased, (q, k, v), biases)
             q, k = (self._stock(x, weight) for x, weight in zip((q, k), weights, strict=True))
             if self.storage.paged:
-                return q, *ext.write_slots(k, v, own[0], own[1], slots)
+                return q, *ext.write_slots(k, v, own[0], own[1], slots, own[2:] or None)
             for side, new in zip(own, map(self.storage.store, (k, v)), strict=True):
                 parts = zip(side, new, strict=True) if type(side) is tuple else [(side, new)]
                 for part, rows in parts:
@@ -187,7 +205,8 @@ class FusedWrite(CacheUse):
         def chain(layer: Callable[..., Any]) -> Any:
             q = first
             for own in caches:
-                q, *own[:] = layer(q, q[:, : self.counts[1]], v, *own)
+                q, *written = layer(q, q[:, : self.counts[1]], v, *own)
+                own[: len(written)] = written
                 # The next layer waits for the write too, as it does for attention in a model.
                 q = q + (own[0][1] if self.storage.format else own[0])[:1, :1, :1, :1]
             return q, caches

@@ -24,6 +24,19 @@ class Storage(NamedTuple):
     def __str__(self) -> str:
         return "paged" if self.paged else f"{self.format.bits}-bit" if self.format else "dense"
 
+    @property
+    def has_recent(self) -> bool:
+        return bool(self.paged and self.format and self.format.has_recent)
+
+    def transformed(self, rows: mx.array) -> mx.array:
+        """With recent pools, the Hadamard transform of each group, which is its own inverse."""
+        if not (self.has_recent and self.format):
+            return rows
+        matrix, size = mx.ones((1, 1)), self.format.group_size
+        while len(matrix) < size:
+            matrix = mx.kron(mx.array([[1, 1], [1, -1]]), matrix)
+        return mx.reshape(rows.reshape(-1, size) @ matrix * size**-0.5, rows.shape)
+
     def store(self, rows: mx.array) -> Any:
         if not self.format or not rows.size:
             return rows

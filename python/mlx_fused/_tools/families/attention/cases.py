@@ -8,6 +8,7 @@ from ...verify.arrays import LAYOUTS
 from ...verify.case import Named
 from ...verify.pools import FORMATS
 from .calls import AttentionCall as Call
+from .recent import recent_pools
 
 # A sequence that is split, a verification, a prompt, and a decoding step.
 MIXED = Call((300, 40, 90, 3), (1, 3, 21, 1), heads=(2, 1))
@@ -167,5 +168,6 @@ CASES = {
         _pools,
         _quantized,
         _wrong_indices,
+        recent_pools,
     )
 }

@@ -91,7 +91,7 @@ class GatherCall:
         table, lengths, shifts = (
             mx.array(list(x), mx.int32) for x in (self.table, self.lengths, self.shifts)
         )
-        dense = ext.gather(pool.argument, self.size, table, lengths, shifts, self.columns)
+        dense = ext.gather(pool.argument, self.size, table, lengths, shifts, self.columns, None)
 
         first, *more = (part.expected for part in pool.parts)
         rows = decode(first, dtype) if not more else first

@@ -307,7 +307,7 @@ class CacheCall:
         )
         slots = np.ravel(self.slots) if self.slots else slots
         if not self.rotates:
-            written: Any = ext.write_slots(*operands, listed)
+            written: Any = ext.write_slots(*operands, listed, None)
             for name, pool, after, new in zip("KV", pools, written, (k, v), strict=True):
                 pool.expect(f"the {name} pool", after, slots, _by_token(new.expected), dtype)
             check_buffers({"k": k, "v": v}, pools, written)
@@ -322,6 +322,7 @@ class CacheCall:
             biases.append(bias)
             sums.append(total)
         rest: Any = offset, self.index, listed, rotary._native, weight, weight, NORM_EPS, *biases
+        rest += (None,)
         outputs: Any = ext.rope_cache(q.array, *operands, *rest)
 
         positions = _positions(self.offset, batch, self.length)

@@ -29,9 +29,12 @@ class _Model(NamedTuple):
         """Of the blocks and states that are not in `seen`. It adds them to that."""
         total = 0
         for node in nodes:
-            for store, blocks in zip(self.layout.stores, node.lanes, strict=True):
+            stores = self.layout.stores
+            held: list[Any] = [*zip((store.pools for store in stores), node.lanes, strict=True)]
+            held += [(stores[i].all_pools[1], one.row.blocks) for i, one in node.recent.items()]
+            for pools, blocks in held:
                 new = set(filter(None, blocks)) - seen
-                total += len(new) * store.pools.cost.total
+                total += len(new) * pools.cost.total
                 seen |= new
             if node.state and node not in seen:
                 total += node.state.nbytes
@@ -199,6 +202,7 @@ class PrefixCache:
         with self._lock:
             model = self._model_for(key, parts.layout)
             node = model.tree.insert(tuple(tokens[:length]), parts.lanes(length))
+            node.recent = node.recent or parts.recent(length)
             node.kind = node.kind if node.kind == "system" else kind or node.kind
             hold = self._take(model, node)
         try:

@@ -11,7 +11,7 @@ from ..batches import is_recurrent
 from ..blocks import BLOCK_SIZE, blocks_for
 from ..cache import PagedKVCache
 from ..lists import leaves_of, map_caches
-from ..sequences import Batch, Outcome, Row, Sequence
+from ..sequences import Batch, Outcome, Row, Sequence, recent_until
 from ..store import Store
 from .tree import Blocks, Found, State
 
@@ -86,6 +86,10 @@ class Parts:
     def lanes(self, length: int) -> list[Blocks]:
         return [_blocks_of(one, length) for one in self._sequences]
 
+    def recent(self, length: int) -> dict[int, Sequence]:
+        cut = (recent_until(one.recent, length) for one in self._sequences)
+        return {lane: one for lane, one in enumerate(cut) if one}
+
     def state(self) -> State | None:
         if not self._recurrent:
             return None
@@ -108,9 +112,9 @@ class Layout:
         self.stores = stores  # One for each lane.
 
     def caches(self, found: Found) -> Any:
-        batches = []
-        for store, (start, blocks) in zip(self.stores, found.lanes, strict=True):
-            sequence = Sequence(Row(blocks), start, found.length, Outcome())
+        batches, recent = [], found.node.recent_until(found.length)
+        for lane, (store, (start, blocks)) in enumerate(zip(self.stores, found.lanes, strict=True)):
+            sequence = Sequence(Row(blocks), start, found.length, Outcome(), 0, recent.get(lane))
             batches.append(store.ledger.batch([sequence.within(store.ledger.window)]))
         places, states = iter(self.places), iter(found.state.caches if found.state else ())
 

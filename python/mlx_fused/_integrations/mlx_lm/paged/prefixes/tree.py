@@ -9,6 +9,7 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
+from .. import sequences
 from ..blocks import BLOCK_SIZE, Block, blocks_for
 
 # One lane's blocks, in the order of their tokens. A window's may have gaps.
@@ -16,6 +17,9 @@ Blocks = list[Block | None]
 
 # The newest states of a sequence are all kept, since its next turn or an edit will want one.
 _RECENT_STATES = 4
+
+# So are the unquantized tokens beside 4-bit pools, at the ends of its last prompt and its reply.
+_RECENT_ENDS = 2
 
 
 def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -33,13 +37,15 @@ class Node:
     """A run of tokens. A block in which it meets its parent is in both, as their own version."""
 
     __slots__ = (
-        "__weakref__", "_parent", "children", "holds", "kind", "lanes", "start", "state", "tokens",
+        "__weakref__", "_parent", "children", "holds", "kind", "lanes", "recent", "start", "state",
+        "tokens",
     )  # fmt: skip
 
     def __init__(self, start: int, tokens: tuple[Any, ...], lanes: list[Blocks]) -> None:
         self.start, self.tokens, self.lanes = start, tokens, lanes
         self.children: dict[Any, Node] = {}  # By their first token.
         self.state: State | None = None  # At its end.
+        self.recent: dict[int, sequences.Sequence] = {}  # At its end too, by lane.
         self.kind: str | None = None  # Of the message that ends with it, if one does.
         self.holds = 0  # The running requests that have got as far as its end.
         # Weak, so that a tree that is dropped frees its blocks at once.
@@ -64,6 +70,10 @@ class Node:
             nodes.append(node)
             node = parent
         return nodes[::-1]
+
+    def recent_until(self, length: int) -> dict[int, sequences.Sequence]:
+        cut = {lane: sequences.recent_until(one, length) for lane, one in self.recent.items()}
+        return {lane: one for lane, one in cut.items() if one}
 
     def is_landmark(self) -> bool:
         """Whether requests end or part here, or within a block of here."""
@@ -159,6 +169,9 @@ class Tree:
                 previous = node.end
             else:
                 self.set_state(node, None)
+        for node in [one for one in path if one.recent][:-_RECENT_ENDS]:
+            if not (node.is_landmark() or node.state):
+                node.recent = {}
         gone = [node for node in path[:-1] if not (node.kind or node.state or node.is_landmark())]
         for node in gone:
             self._join(node)
@@ -181,7 +194,7 @@ class Tree:
         assert parent is not None
         self.set_state(leaf, None)
         del parent.children[leaf.tokens[0]]
-        leaf.lanes = []
+        leaf.lanes, leaf.recent = [], {}
         return parent
 
     def set_state(self, node: Node, state: State | None) -> None:
@@ -196,6 +209,7 @@ class Tree:
         assert parent is not None
         lanes = [blocks[: blocks_for(at) - first] for blocks in node.lanes]
         head = Node(node.start, node.tokens[: at - node.start], lanes)
+        head.recent = node.recent_until(at)
         node.lanes = [blocks[at // BLOCK_SIZE - first :] for blocks in node.lanes]
         node.start, node.tokens = at, node.tokens[at - node.start :]
         parent.adopt(head)
@@ -210,5 +224,5 @@ class Tree:
         child.lanes = [a[:whole] + b for a, b in zip(node.lanes, child.lanes, strict=True)]
         child.start, child.tokens = node.start, node.tokens + child.tokens
         parent.adopt(child)
-        node.lanes = []
+        node.lanes, node.recent = [], {}
         return child

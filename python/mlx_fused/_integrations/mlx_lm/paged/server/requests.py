@@ -12,8 +12,8 @@ from ..budget import bytes_for, in_bytes
 from ..cache import PagedKVCache
 from ..lists import leaves_of
 from ..prefixes.layers import can_be_shared, state_spacing
-from ..sequences import MARGIN
-from ..store import Store
+from ..sequences import MARGIN, RECENT, RECENT_MARGIN
+from ..store import Shelf
 
 # A prompt is cut for a recurrent state at most this often, since short chunks are slower.
 _SHORTEST_CHUNK, _MOST_CUTS = 256, 8
@@ -69,9 +69,10 @@ class Demand:
         self.is_shared = can_be_shared(caches)
         self.keeps_states = self.is_shared and self.state_bytes > 0
 
-    def blocks(self, tokens: int, chunks: int = 2) -> dict[Store, int]:
+    def blocks(self, tokens: int, chunks: int = 2) -> dict[Shelf, int]:
         """To run that many more tokens. In a step, a window still has the chunk before it."""
-        return {
+        recent = 1 + blocks_for(min(tokens, chunks * (RECENT + RECENT_MARGIN + BLOCK_SIZE)))
+        return {store.recent: recent for store in self.stores if store.recent} | {
             store: 1 + blocks_for(min(tokens, window + MARGIN + chunks * self._chunk))
             if (window := store.ledger.window)
             else 1 + blocks_for(tokens)

@@ -19,7 +19,7 @@ from ..cache import PagedKVCache
 from ..lists import leaves_of
 from ..prefixes.cache import Hold, Lookup, PrefixCache
 from ..prefixes.tree import common_length
-from ..store import Store
+from ..store import Shelf
 from .requests import Demand, Ticket
 
 # A request waits for another's prompt if that saves it this many tokens.
@@ -186,9 +186,9 @@ class Scheduler:
 
     # Room.
 
-    def _wanted(self, lefts: Iterable[int], chunks: int) -> Counter[Store]:
+    def _wanted(self, lefts: Iterable[int], chunks: int) -> Counter[Shelf]:
         """A decoding sequence needs at most one block in a step."""
-        wanted: Counter[Store] = Counter()
+        wanted: Counter[Shelf] = Counter()
         for left, jobs in Counter(lefts).items():
             for store, blocks in self._demand.blocks(left, chunks).items():
                 wanted[store] += jobs * blocks
@@ -201,7 +201,7 @@ class Scheduler:
             with store.lock:
                 store.expected = coming and store.blocks_in_use() + coming
                 if not self._running and not more:
-                    store.budget.tidy(store)
+                    store.tidy()
 
     def _make_room(self, chunks: int, *more: int) -> bool:
         if not (budget := self._demand.budget):
@@ -236,7 +236,7 @@ class Scheduler:
                 return True
         running = [own for own, _ in self._batch.extract_cache(list(self._running)).values()]
         batches = {(c._store, c._batch) for c in leaves_of([caches, running]) if _is_paged(c)}
-        held = {(s, block) for s, batch in batches for block in batch.sequences[0].row.blocks}
+        held = {pair for store, batch in batches for pair in store.blocks_of(batch.sequences[0])}
         return bytes_for(wanted + Counter(store for store, _ in held)) <= room
 
     # Entering and leaving the batch.
