@@ -33,6 +33,7 @@ class Recorder : public Backend {
   const char* name() const override { return real->name(); }
   uint32_t max_threadgroup_bytes() const override { return real->max_threadgroup_bytes(); }
   uint32_t max_registers() const override { return real->max_registers(); }
+  bool has_matrix_units() const override { return real->has_matrix_units(); }
   uint32_t cores() const override { return real->cores(); }
   std::string describe() override { return real->describe(); }
   void allocate(mx::array& out, mx::Stream stream) override { real->allocate(out, stream); }

@@ -356,6 +356,21 @@ FAULTS = {
         "  hadamard_within<8>(sums);\n",
         "",
     ),
+    "shader: alternate bytes stay out of order": (
+        "kernels/attention/gpu.h",
+        "&& f % 4 >= 2",
+        "&& f % 4 > 2",
+    ),
+    "shader: scales from the wrong rows": (
+        "kernels/common/gpu/fragment.h",
+        "coord.row % 4 < 2 ? first : second",
+        "first",
+    ),
+    "shader: a part's terms are dropped": (
+        "kernels/common/gpu/fragment.h",
+        "return x + from_lane_xor(x, kPartBit1);",
+        "return x;",
+    ),
     "shader: a wrong sign in the transform": (
         "kernels/paged/hadamard.h",
         "0x96696996u",

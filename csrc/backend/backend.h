@@ -24,6 +24,10 @@ class Backend {
   // The 32-bit registers that a GPU thread can have. By default, as many as on an M1.
   virtual uint32_t max_registers() const { return 128; }
 
+  // Whether it has units of its own for products of 16-bit matrices. Up to the M4, Apple's GPUs
+  // run those on their ordinary ALUs.
+  virtual bool has_matrix_units() const { return false; }
+
   // About how many cores the device has. The plans size their work by this. The CPU gives the
   // most that it uses, so that its results do not depend on how many there are.
   virtual uint32_t cores() const { return 16; }

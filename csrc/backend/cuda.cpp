@@ -83,6 +83,7 @@ class CudaBackend : public Backend {
   uint32_t max_threadgroup_bytes() const override { return 48 << 10; }
 
   uint32_t max_registers() const override { return 255; }
+  bool has_matrix_units() const override { return true; }
 
   uint32_t cores() const override {
     static const int count = [] {

@@ -63,10 +63,9 @@ enum : uint32_t {
   // its keys are not split.
   kFewQueries = 16,
   // Short spans end a lone sequence sooner, and long ones waste less of a large batch's time on
-  // starting. So spans grow from kFewestTiles to Splitting::usual_tiles while there are kUsualSpans
-  // of them, and then in number, up to Splitting::most_spans.
+  // starting. So spans grow from kFewestTiles to Splitting::usual_tiles while there are
+  // Splitting::usual_spans of them, and then in number, up to Splitting::most_spans.
   kFewestTiles = 2,
-  kUsualSpans = 8,
   // Up to this many tiles, the launch that merges spans would cost more than they save.
   kUnsplitTiles = 4,
   // Up to this many queries of a sequence each get as many spans as a single one does.
@@ -114,7 +113,8 @@ struct Batch {
 // `pitch` floats for each query head: its sums, and in the last four the Softmax that goes with
 // them.
 struct Splitting {
-  uint32_t most_spans;  // At least kUsualSpans.
+  uint32_t most_spans;  // At least usual_spans.
+  uint32_t usual_spans;
   uint32_t usual_tiles;
   uint32_t stretch;          // Spans are this many times their usual length.
   uint32_t slots_per_token;  // One of these two is zero.
@@ -142,9 +142,10 @@ MF_FUNC uint32_t query_operands(uint32_t k_size, uint32_t k_bits, uint32_t items
 
 // What differs between the launches of one call.
 struct Partition {
-  uint32_t prompts;       // Whether it takes the prompts, or else the other sequences.
-  uint32_t most_queries;  // A sequence with more is left to the launch for prompts.
-  uint32_t columns;       // The most in one task: a power of two.
+  uint32_t prompts;         // Whether it takes the prompts, or else the other sequences.
+  uint32_t fewest_queries;  // A sequence with fewer or more is left to another launch.
+  uint32_t most_queries;
+  uint32_t columns;  // The most in one task: a power of two.
   uint32_t workers;  // For each KV head: in all if it takes prompts, or else for each sequence.
   uint32_t first_feature;  // Of V.
   Layout layout;
@@ -177,15 +178,19 @@ struct Args {
   Splitting splitting;
   Partition partition;
 };
-static_assert(sizeof(Args) == 616, "host and device must agree");
+static_assert(sizeof(Args) == 624, "host and device must agree");
 
 // Only the shapes with at least this many features for a lane have the code for qv.
 enum : uint32_t { kFewestFeaturesWithQv = 8 };
+
+// The shapes with this many columns are for a lone query of few heads, on quantized pools.
+enum : uint32_t { kDirectColumns = 2 };
 
 // clang-format off
 // The shapes of the GPU kernel, as X(the features of V that a lane sums, columns, registers). The
 // registers are what the shape needs of a GPU, in the sense of Backend::max_registers.
 #define MF_SHAPES_FOR_ANY_GPU(X) \
+  X(2, 2, 128) X(4, 2, 128) X(8, 2, 128) \
   X(2, 8, 128) X(2, 32, 128) X(4, 8, 128) X(4, 16, 128) X(8, 8, 128) X(16, 8, 128)
 #define MF_SHAPES(X) \
   MF_SHAPES_FOR_ANY_GPU(X) X(2, 64, 255) X(4, 64, 255) X(8, 32, 255) X(16, 16, 255)

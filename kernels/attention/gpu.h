@@ -175,7 +175,7 @@ MF_FUNC void take_tiles(
 
   for (uint32_t tile = 0, key = task.keys.begin; key < task.keys.end; ++tile, key += kTileKeys) {
     ValuePieces<S> values = {};
-    const bool has_row[2] = {is_row(w.keys.offsets[row]), is_row(w.keys.offsets[row + 1])};
+    const bool is_held[2] = {has_row(w.keys, row), has_row(w.keys, row + 1)};
     if (!S::kFetchesAhead) {
       fetch_keys<S>(keys, w, a.k_pool, lane, row, 0);
     }
@@ -196,9 +196,9 @@ MF_FUNC void take_tiles(
       fetch_values<S>(values, for_tile(w, tile), a, lane, 0);
     }
     scale_scores<S>(scores, a, options);
-    if (key < seen_by_all.begin || key + kTileKeys > seen_by_all.end || !has_row[0] ||
-        !has_row[1]) {
-      hide_unseen<S>(scores, w, lane, key, has_row);
+    if (key < seen_by_all.begin || key + kTileKeys > seen_by_all.end || !is_held[0] ||
+        !is_held[1]) {
+      hide_unseen<S>(scores, w, lane, key, is_held);
     }
     if (vote_on_rescaling<S>(state, scores, w, lane)) {
       rescale_to_new_max<S>(state, scores, w, lane);
@@ -216,13 +216,31 @@ MF_FUNC void take_tiles(
   }
 }
 
+// Every thread has to call it. Afterwards a lane has the whole sums of its own runs of features.
+template <typename S>
+MF_FUNC void complete_sums(MF_THREAD State<S>& state, uint32_t v_bits, Lane lane) {
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
+    MF_UNROLL
+    for (uint32_t f = 0; f < S::kFeatures; ++f) {
+      MF_THREAD float& sum = state.sums[f][i / 2].at[i % 2];
+      if (S::kIsDirect) {
+        sum = sum_over_parts(sum);
+      }
+      if (alternates_bytes(S::kRunLength, v_bits) && f % 4 >= 2) {
+        put_in_order(state.sums[f & ~2u][i / 2].at[i % 2], sum, lane.coord);
+      }
+    }
+  }
+}
+
 // Every thread has to call it. Afterwards all lanes of a column have its whole total.
 template <typename S>
 MF_FUNC void add_totals(MF_THREAD State<S>& state, Workspace<typename S::T> w, Lane lane) {
   MF_UNROLL
   for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const float total = sum_over_rows(state.total[i / 2].at[i % 2]);
-    if (lane.coord.row == 0) {
+    if (lane.coord.row == 0 && lane.writes) {
       exchange_for(w, lane, i)[lane.simdgroup] = total;
     }
   }
@@ -288,7 +306,7 @@ MF_FUNC void write_results(
     MF_UNROLL
     for (uint32_t r = 0; r < S::kFeatures / S::kRunLength; ++r) {
       const uint32_t feature = feature_of<S>(a, lane, r);
-      if (index >= task.columns.end || feature >= a.v_size) {
+      if (index >= task.columns.end || feature >= a.v_size || !lane.writes) {
         continue;
       }
       float sums[S::kRunLength];
@@ -323,7 +341,10 @@ MF_FUNC void attend_thread(
     uint3 group,
     uint32_t tid,
     MF_SHARED uint4* memory) {
-  const Lane lane = {tid, tid / kSimdWidth, coord_of(tid % kSimdWidth)};
+  const LaneCoord coord = coord_of(tid % kSimdWidth);
+  const Lane lane = {
+      tid, tid / kSimdWidth, coord, S::kIsDirect ? 0 : 2 * coord.part,
+      !S::kIsDirect || coord.part == 0};
   Worker worker = find_worker(b.indices, a, group.x, group.y);
   Task task;
   // In a ragged batch most workers have no task, so they leave before anything is prepared.
@@ -338,6 +359,7 @@ MF_FUNC void attend_thread(
       state.running_max[i / 2].at[i % 2] = lowest_max();
     }
     take_tiles<S>(state, w, b, a, options, task, lane);
+    complete_sums<S>(state, options.v_bits, lane);
     add_totals<S>(state, w, lane);
     write_results<S>(state, b, a, options, task, lane);
   } while (next_task(task, worker, b.indices, a));

@@ -74,11 +74,12 @@ template <uint32_t kFeatures, uint32_t kColumns, uint32_t kRegisters>
 const void* choose_attend(ElementType type, const void* constants) {
   return with_element_type(type, [&](auto element) -> const void* {
     using T = decltype(element);
-    if constexpr (T::kWidth == 8 || kRegisters == 128) {
+    if constexpr (T::kWidth == 8 ? kColumns > kDirectColumns : kRegisters == 128) {
       return choose_instance<Shape<T, kFeatures, kColumns>>(
           *static_cast<const Options*>(constants));
     } else {
-      return nullptr;  // The plan keeps float32 to the shapes for any GPU.
+      return nullptr;  // The plan keeps float32 to the shapes for any GPU, and the direct ones to
+                       // it.
     }
   });
 }

@@ -20,13 +20,15 @@ struct Shape {
   enum : uint32_t {
     kFeatures = kFeaturesPerLane,
     kColumns = kColumnCount,
-    kFragments = kColumns / 8,
+    kFragments = (kColumns + 7) / 8,
+    // It multiplies without fragments. All four parts of a row then have the same two columns.
+    kIsDirect = kColumns == uint32_t(kDirectColumns),
     kRunLength = kFeatures < T::kWidth ? kFeatures : T::kWidth,  // Of V.
     // A lane reads V in pieces of eight keys, and holds as many at once as fill 32 registers.
     kPieces = 2 * kFeatures / kRunLength,
     kHeldPieces = kFeatures < T::kWidth ? 2 : 1,
-    // The narrowest shapes have the registers to fetch V together with K.
-    kHasRoomForBoth = kFragments == 1 && kFeatures < T::kWidth,
+    // On CUDA, the narrowest shapes have the registers to fetch V together with K.
+    kHasRoomForBoth = kFragments == 1 && kFeatures < T::kWidth && kMaxRegisters > 128,
     // The widest wait for arithmetic, and mostly find K and V in a cache.
     kIsWide = kFragments == 8,
     // Both have the registers to fetch K a tile ahead.
@@ -40,6 +42,8 @@ struct Lane {
   uint32_t tid;
   uint32_t simdgroup;
   LaneCoord coord;
+  uint32_t first_column;  // Of its two in a fragment.
+  bool writes;            // Of the parts that have the same columns, only one does.
 };
 
 // The threadgroup's memory.
@@ -98,7 +102,7 @@ struct ValuePieces {
 MF_FUNC uint32_t first_key_of(Lane lane) { return 16 * lane.simdgroup + 2 * lane.coord.row; }
 
 MF_FUNC uint32_t column_in_task(Lane lane, uint32_t frag, uint32_t e) {
-  return 8 * frag + 2 * lane.coord.part + e;
+  return 8 * frag + lane.first_column + e;
 }
 
 // The first feature of V in one of a lane's runs.
@@ -111,8 +115,26 @@ MF_FUNC uint32_t feature_of(const MF_CONSTANT Args& a, Lane lane, uint32_t run) 
 // Operand `index` of several that lie in a row.
 template <typename S>
 MF_FUNC Operand operand_at(MF_SHARED uint4* memory, const MF_CONSTANT Args& a, uint32_t index) {
-  const Operand first = {memory, S::kFragments > 1 ? uint32_t(S::kColumns) : a.partition.columns};
+  const Operand first = {memory, S::kColumns == 8 ? a.partition.columns : uint32_t(S::kColumns)};
   return columns_from<typename S::T>(first, index * first.columns);
+}
+
+// Adds the products of two rows with the columns of fragment `t`.
+template <typename S>
+MF_FUNC void multiply_rows(
+    MF_THREAD Pair& top,
+    MF_THREAD Pair& bottom,
+    Left<typename S::T> top_left,
+    Left<typename S::T> bottom_left,
+    Operand right,
+    uint32_t t,
+    Lane lane) {
+  typedef typename S::T T;
+  if (S::kIsDirect) {
+    multiply_own_runs<T>(top, bottom, top_left, bottom_left, right, lane.coord);
+  } else {
+    multiply_add<T>(top, bottom, top_left, bottom_left, columns_from<T>(right, 8 * t), lane.coord);
+  }
 }
 
 // `row` is where the offsets of the lane's two keys are.
@@ -146,13 +168,11 @@ MF_FUNC void multiply_keys(
       // There is an even number of operands, so two products go without a branch between them.
       if (r < 2 || first / 32 + r / 2 * 2 < operands_of(w)) {
         const Operand queries = operand_at<S>(w.queries, a, first / 32 + r);
-        const Run<T, 8> top = run_from(keys.of[0], w.keys.bits, r);
-        const Run<T, 8> bottom = run_from(keys.of[1], w.keys.bits, r);
+        const Left<T> top = run_from(keys.of[0], w.keys.bits, r);
+        const Left<T> bottom = run_from(keys.of[1], w.keys.bits, r);
         MF_UNROLL
         for (uint32_t t = 0; t < S::kFragments; ++t) {
-          multiply_add<T>(
-              scores.of[0][t], scores.of[1][t], top, bottom, columns_from<T>(queries, 8 * t),
-              lane.coord);
+          multiply_rows<S>(scores.of[0][t], scores.of[1][t], top, bottom, queries, t, lane);
         }
       }
     }
@@ -164,11 +184,17 @@ MF_FUNC void multiply_keys(
   }
 }
 
-// Scales and caps the products.
+// Completes, scales and caps the products.
 template <typename S>
 MF_FUNC void scale_scores(MF_THREAD Scores<S>& scores, const MF_CONSTANT Args& a, Options options) {
   MF_UNROLL
   for (uint32_t k = 0; k < 2; ++k) {
+    if (S::kIsDirect) {
+      MF_UNROLL
+      for (uint32_t e = 0; e < 2; ++e) {
+        scores.of[k][0].at[e] = sum_over_parts(scores.of[k][0].at[e]);
+      }
+    }
     if (options.capped) {
       MF_UNROLL
       for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
@@ -191,13 +217,13 @@ MF_FUNC void hide_unseen(
     Workspace<typename S::T> w,
     Lane lane,
     uint32_t first_key,
-    const MF_THREAD bool* has_row) {
+    const MF_THREAD bool* is_held) {
   MF_UNROLL
   for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const Range seen = w.seen[column_in_task(lane, i / 2, i % 2)];
     MF_UNROLL
     for (uint32_t k = 0; k < 2; ++k) {
-      const uint32_t key = has_row[k] ? first_key + first_key_of(lane) + k : kNowhere;
+      const uint32_t key = is_held[k] ? first_key + first_key_of(lane) + k : kNowhere;
       MF_THREAD float& score = scores.of[k][i / 2].at[i % 2];
       score = key >= seen.begin && key < seen.end ? score : hidden_score();
     }
@@ -246,7 +272,7 @@ MF_FUNC void rescale_to_new_max(
   for (uint32_t i = 0; i < 2 * S::kFragments; ++i) {
     const float highest =
         max_over_rows(Scalar::max(scores.of[0][i / 2].at[i % 2], scores.of[1][i / 2].at[i % 2]));
-    if (lane.coord.row == 0) {
+    if (lane.coord.row == 0 && lane.writes) {
       exchange_for(w, lane, i)[lane.simdgroup] = highest;
     }
   }
@@ -290,7 +316,7 @@ MF_FUNC void store_weights(
         (MF_SHARED uint32_t*)run_in<T>(columns_from<T>(operand, i / 2 * 8), column, lane.simdgroup);
     MF_UNROLL
     for (uint32_t word = 0; word < Run<T, 2>::kWords; ++word) {
-      if (column < operand.columns) {
+      if (column < operand.columns && lane.writes) {
         to[lane.coord.row % 4 * Run<T, 2>::kWords + word] = run.words[word];
       }
     }
@@ -326,7 +352,7 @@ MF_FUNC void add_values(
     if (p > 0 && p % S::kHeldPieces == 0) {
       fetch_values<S>(pieces, w, a, lane, p);
     }
-    Run<T, 8> runs[S::kRunLength];
+    Left<T> runs[S::kRunLength];
     runs_from(
         runs, pieces.of[p % S::kHeldPieces], w.values.bits, feature_of<S>(a, lane, p / 2),
         lane.coord);
@@ -336,9 +362,8 @@ MF_FUNC void add_values(
       MF_UNROLL
       for (uint32_t i = 0; i < S::kRunLength; i += 2) {
         const uint32_t f = p / 2 * S::kRunLength + i;
-        multiply_add<T>(
-            state.sums[f][t], state.sums[f + 1][t], runs[i], runs[i + 1],
-            columns_from<T>(weights, 8 * t), lane.coord);
+        multiply_rows<S>(
+            state.sums[f][t], state.sums[f + 1][t], runs[i], runs[i + 1], weights, t, lane);
       }
     }
   }

@@ -89,7 +89,8 @@ MF_FUNC Spans spans_of(const MF_CONSTANT Args& a, Sequence sequence) {
   if (queries > 0 && queries <= kFewQueries &&
       tiles > larger(queries * kFewestTiles, kUnsplitTiles)) {
     uint32_t each = queries * a.splitting.stretch *
-        smaller(larger(divide_up(tiles, kUsualSpans), kFewestTiles), a.splitting.usual_tiles);
+        smaller(larger(divide_up(tiles, a.splitting.usual_spans), kFewestTiles),
+                a.splitting.usual_tiles);
     // The test spares a short sequence two divisions.
     if (tiles > a.splitting.usual_tiles * a.splitting.most_spans) {
       const uint32_t most =
@@ -189,8 +190,9 @@ MF_FUNC bool next_task(
   const Spans spans = spans_of(a, sequence);
   uint32_t span = 0;
   if (!a.partition.prompts) {
-    const uint32_t all =
-        sequence.queries <= a.partition.most_queries ? sequence.queries * a.group.value : 0;
+    const bool is_taken = sequence.queries >= a.partition.fewest_queries &&
+        sequence.queries <= a.partition.most_queries;
+    const uint32_t all = is_taken ? sequence.queries * a.group.value : 0;
     const uint32_t column_groups =
         all > a.partition.columns ? divide_up(all, a.partition.columns) : 1;
     span = column_groups > 1 ? worker.next / column_groups : worker.next;

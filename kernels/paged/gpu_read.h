@@ -14,7 +14,8 @@ namespace mlx_fused {
 enum : uint32_t { kNoRowMark = 0x80000000u };
 
 // One head of a pool, as a threadgroup reads it. `offsets` has the places in bytes of kOffsetRows
-// rows. If the pool is quantized, those of their scales and of their biases follow.
+// rows. If the pool is quantized, those of their scales and of their biases follow. Then only the
+// scales are ever marked, since any codes stand for zero without their scale and bias.
 template <typename T>
 struct RowReader {
   PoolInputs<T> pool;
@@ -28,6 +29,11 @@ struct RowReader {
 
 MF_FUNC bool is_row(int64_t offset) { return uint32_t(uint64_t(offset) >> 32) != kNoRowMark; }
 
+template <typename T>
+MF_FUNC bool has_row(RowReader<T> r, uint32_t row) {
+  return is_row(r.offsets[(r.bits ? uint32_t(kOffsetRows) : 0) + row]);
+}
+
 template <typename Element, typename Base>
 MF_FUNC const MF_DEVICE Element* bytes_after(const MF_DEVICE Base* base, int64_t bytes) {
   return (const MF_DEVICE Element*)((const MF_DEVICE uint8_t*)base + bytes);
@@ -37,7 +43,11 @@ template <typename T>
 MF_FUNC void store_row_offset(
     RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, Place place) {
   const int64_t size = sizeof(typename T::Bits);
-  r.offsets[row] = int64_t(uint64_t(kNoRowMark) << 32);
+  const int64_t no_row = int64_t(uint64_t(kNoRowMark) << 32);
+  r.offsets[row] = r.bits ? 0 : no_row;
+  if (r.bits) {
+    r.offsets[kOffsetRows + row] = no_row;
+  }
   if (place.block != kNowhere) {
     r.offsets[row] = row_offset(a.rows, place, r.head) * (r.bits ? 4 : size);
     if (r.bits) {
@@ -47,8 +57,8 @@ MF_FUNC void store_row_offset(
   }
 }
 
-// Fetches kLength elements of a row from `feature` on, or as many words of its codes. What lies
-// outside the row, or in a row that is not to be read, is zero.
+// Fetches kLength elements of a row from `feature` on, or as many words of its codes. An element
+// outside the row, or in a row that is not to be read, is zero. Such codes are some others.
 template <typename Element, uint32_t kLength, typename T>
 MF_FUNC void fetch_run(
     MF_THREAD uint32_t* to,
@@ -58,15 +68,16 @@ MF_FUNC void fetch_run(
     uint32_t feature) {
   typedef typename Element::Bits Bits;
   const int64_t offset = r.offsets[row];
-  const uint32_t first = r.bits ? feature * r.bits / 32 : feature;
+  const uint32_t first = !r.bits ? feature : feature < r.size ? feature * r.bits / 32 : 0;
+  const bool reads = r.bits || (is_row(offset) && feature < r.size);
   Run<Element, kLength> run = {};
   if (r.whole) {
-    if (is_row(offset) && feature < r.size) {
+    if (reads) {
       const MF_DEVICE Bits* from =
           bytes_after<Bits>((const MF_DEVICE Bits*)r.pool.rows + first, offset);
       run = r.streams ? stream_whole<Element, kLength>(from) : read_whole<Element, kLength>(from);
     }
-  } else if (is_row(offset) && feature < r.size) {
+  } else if (reads) {
     run = read_elements<Element, kLength>(
         bytes_after<Bits>(r.pool.rows, offset) + first * a.rows.feature, a.rows.feature,
         r.bits ? kLength : r.size - feature);
@@ -89,12 +100,12 @@ MF_FUNC Grouping<uint32_t> fetch_grouping(
     RowReader<T> r, const MF_CONSTANT PoolArgs& a, uint32_t row, uint32_t feature) {
   typedef typename T::Bits Bits;
   const uint32_t group = feature >> a.log2_group_size;
+  const MF_DEVICE Bits* scales = r.pool.scales + group * a.scales.feature;
+  const MF_DEVICE Bits* biases = r.pool.biases + group * a.biases.feature;
   Grouping<uint32_t> bits = {0, 0};
-  if (is_row(r.offsets[row]) && feature < r.size) {
-    bits.scale =
-        *bytes_after<Bits>(r.pool.scales + group * a.scales.feature, r.offsets[kOffsetRows + row]);
-    bits.bias = *bytes_after<Bits>(
-        r.pool.biases + group * a.biases.feature, r.offsets[2 * kOffsetRows + row]);
+  if (has_row(r, row) && feature < r.size) {
+    bits.scale = *bytes_after<Bits>(scales, r.offsets[kOffsetRows + row]);
+    bits.bias = *bytes_after<Bits>(biases, r.offsets[2 * kOffsetRows + row]);
   }
   return bits;
 }
@@ -163,17 +174,17 @@ MF_FUNC void fetch_along(
 }
 
 template <typename T, uint32_t kBits>
-MF_FUNC Run<T, 8> decode_along(const MF_THREAD AlongRow<T>& from, uint32_t r) {
+MF_FUNC Left<T> decode_along(const MF_THREAD AlongRow<T>& from, uint32_t r) {
   float values[8];
   MF_UNROLL
   for (uint32_t i = 0; i < 8; ++i) {
     values[i] = decode<T, kBits>(from.words, 8 * r + i, widen_grouping<T>(from.grouping));
   }
-  return run_of<T, 8>(values);
+  return left_of<T>(values);
 }
 
 template <typename T>
-MF_FUNC Run<T, 8> run_from(const MF_THREAD AlongRow<T>& from, uint32_t bits, uint32_t r) {
+MF_FUNC Left<T> run_from(const MF_THREAD AlongRow<T>& from, uint32_t bits, uint32_t r) {
   if (bits == 4) {
     return decode_along<T, 4>(from, r);
   }
@@ -185,7 +196,7 @@ MF_FUNC Run<T, 8> run_from(const MF_THREAD AlongRow<T>& from, uint32_t bits, uin
   for (uint32_t w = 0; w < Run<T, 8>::kWords; ++w) {
     run.words[w] = from.words[r * Run<T, 8>::kWords + w];
   }
-  return run;
+  return left_of<T>(run);
 }
 
 // ---- Features as the rows of a product, whose sum is over the pool's rows.
@@ -235,32 +246,50 @@ MF_FUNC void fetch_across(
   }
 }
 
+// Two lanes that share a word of 4-bit codes take every other byte, which decodes in fewer steps.
+// So the first has features 0, 1, 4 and 5 of their eight, until the sums are put in order.
+MF_FUNC bool alternates_bytes(uint32_t length, uint32_t bits) { return length == 4 && bits == 4; }
+
+// For features `i` and `i` + 2 of a run, where `i` is 0 or 1. Every lane has to call it.
+MF_FUNC void put_in_order(MF_THREAD float& early, MF_THREAD float& late, LaneCoord coord) {
+  const bool is_second = coord.row % 2 != 0;
+  const float received = from_lane_xor(is_second ? early : late, kRowBit0);
+  early = is_second ? received : early;
+  late = is_second ? late : received;
+}
+
 template <typename T, uint32_t kLength, uint32_t kBits>
 MF_FUNC void decode_across(
-    MF_THREAD Run<T, 8>* to, AcrossRows<T, kLength> from, uint32_t feature, LaneCoord coord) {
+    MF_THREAD Left<T>* to, AcrossRows<T, kLength> from, uint32_t feature, LaneCoord coord) {
+  float scales[2][4], biases[2][4];
+  MF_UNROLL
+  for (uint32_t k = 0; k < 2; ++k) {
+    const Grouping<float> own = widen_grouping<T>(from.groupings[k]);
+    from_four_rows(scales[k], own.scale, coord);
+    from_four_rows(biases[k], own.bias, coord);
+  }
   float values[kLength][8];
   MF_UNROLL
   for (uint32_t k = 0; k < 8; ++k) {
-    const Grouping<float> own = widen_grouping<T>(from.groupings[k % 2]);
-    const LaneCoord owner = {coord.row / 4 * 4 + k / 2, coord.part};
-    const Grouping<float> grouping = {
-        from_lane(own.scale, lane_at(owner)), from_lane(own.bias, lane_at(owner))};
-    from.runs[k].words[0] >>= kLength * kBits < 32 ? feature * kBits % 32 : 0;
+    const Grouping<float> grouping = {scales[k % 2][k / 2], biases[k % 2][k / 2]};
+    MF_THREAD uint32_t* codes = from.runs[k].words;
+    const bool alternates = alternates_bytes(kLength, kBits);
+    codes[0] >>= kLength * kBits < 32 ? feature * kBits % 32 / (alternates ? 2 : 1) : 0;
     MF_UNROLL
     for (uint32_t i = 0; i < kLength; ++i) {
-      values[i][k] = decode<T, kBits>(from.runs[k].words, i, grouping);
+      values[i][k] = decode<T, kBits>(codes, alternates ? i + i / 2 * 2 : i, grouping);
     }
   }
   MF_UNROLL
   for (uint32_t i = 0; i < kLength; ++i) {
-    to[i] = run_of<T, 8>(values[i]);
+    to[i] = left_of<T>(values[i]);
   }
 }
 
 // Gives a run of the eight rows for each feature. Every lane has to call it.
 template <typename T, uint32_t kLength>
 MF_FUNC void runs_from(
-    MF_THREAD Run<T, 8>* to,
+    MF_THREAD Left<T>* to,
     const MF_THREAD AcrossRows<T, kLength>& from,
     uint32_t bits,
     uint32_t feature,
@@ -272,7 +301,7 @@ MF_FUNC void runs_from(
   } else {
     MF_UNROLL
     for (uint32_t i = 0; i < kLength; ++i) {
-      to[i] = across(from.runs, i);
+      to[i] = left_of<T>(across(from.runs, i));
     }
   }
 }

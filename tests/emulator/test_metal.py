@@ -148,6 +148,13 @@ def test_plans_give_a_larger_gpu_more_threadgroups(
     assert workers_for_a_long_sequence(emulated) == spans
 
 
+@pytest.mark.parametrize(("cores", "spans"), [(8, 8), (16, 16), (64, 32)])
+def test_short_sequence_fills_a_larger_gpu_too(emulated, cores, spans):
+    with Variant(cores=cores).forced():
+        first, _ = attention_dispatches(emulated, AttentionCall((4096,), size=72))
+    assert first["threadgroups"][0] == 2 * spans
+
+
 @pytest.mark.parametrize(
     ("choice", "workers"), [({"cores": 40}, 64), ({"most_spans": 20}, 20), ({"most_workers": 3}, 3)]
 )
@@ -297,6 +304,9 @@ with Emulator(sanitize=True).installed():
     assert " 0 failed" in output
 
 
+FOUR_BITS = {"k_format": (4, 64), "v_format": (4, 64)}
+
+
 def attention_dispatches(emulator, call, dtype=mx.bfloat16):
     arguments = call.prepare(dtype)[0]
     emulator.start_afresh()
@@ -315,6 +325,9 @@ def attention_dispatches(emulator, call, dtype=mx.bfloat16):
         (AttentionCall((90,) * 6, (3,) * 6, size=128), ["attend_4x8", "attend_4x16"]),
         (AttentionCall((90,) * 6, (3,) * 6, size=128, width=700), ["attend_4x8", "merge_spans"]),
         (AttentionCall((9,), size=576), ["attend_16x8", "attend_2x8"]),
+        (AttentionCall((100, 7), size=128, **FOUR_BITS), ["attend_4x2"]),
+        (AttentionCall((100, 7), heads=(3, 1), size=128, **FOUR_BITS), ["attend_4x8"]),
+        (AttentionCall((90, 7), (1, 3), size=128, **FOUR_BITS), ["attend_4x2", "attend_4x8"]),
     ],
 )
 def test_attention_launches_only_what_its_shapes_call_for(emulated, call, kernels):

@@ -111,6 +111,9 @@ GEMMA_4 |= {"layer_types": 2 * WINDOWED["layer_types"]}
     [
         ("qwen3", ONE_KV_HEAD, {}),
         ("llama", ONE_KV_HEAD | WINDOWED, EIGHT_BITS),
+        pytest.param(
+            "qwen3", {"hidden_size": 32}, EIGHT_BITS | {"kv_bits": 4}, marks=pytest.mark.long
+        ),
         pytest.param("gemma4", GEMMA_4, PAGED, marks=pytest.mark.long),
         *(
             pytest.param(name, {}, PAGED, marks=[pytest.mark.long, *if_reliable(name).marks])

@@ -29,12 +29,12 @@ def attend(q, pools, sequences, width=None, **options):
     )
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize(("bits", "heads"), [(None, 3), (4, 3), (4, 2)])
 @pytest.mark.parametrize("queries", [1, 3, 20])
-def test_bits_of_a_sequence_do_not_depend_on_its_batch(backend, dtype, queries, bits):
+def test_bits_of_a_sequence_do_not_depend_on_its_batch(backend, dtype, queries, bits, heads):
     pools = [normal(BLOCKS, BLOCK, 1, 128, dtype=dtype, seed=seed) for seed in (1, 2)]
     pools = [mx.quantize(pool, bits=bits) for pool in pools] if bits else pools
-    q, blocks = normal(queries, 3, 128, dtype=dtype), range(40)
+    q, blocks = normal(queries, heads, 128, dtype=dtype), range(40)
     own = (queries, 630, blocks)
     alone = attend(q, pools, [own])
 

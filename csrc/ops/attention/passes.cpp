@@ -15,6 +15,9 @@ constexpr uint32_t kTasksPerCore = 4;
 constexpr uint32_t kMostWorkersPerCore = 64;
 constexpr uint32_t kFewestWorkersForSequence = 16;
 
+// How many spans a sequence gets before they grow longer.
+constexpr uint32_t kFewestUsualSpans = 8, kMostUsualSpans = 32;
+
 struct KernelShape {
   std::string_view name;
   uint32_t features;
@@ -42,8 +45,8 @@ uint32_t unlimited_spans(const Args& a, uint32_t queries) {
   if (tiles <= kUnsplitTiles) {
     return 1;
   }
-  const uint32_t while_growing = std::min<uint32_t>(ceil_div(tiles, kFewestTiles), kUsualSpans);
   const Splitting& s = a.splitting;
+  const uint32_t while_growing = std::min<uint32_t>(ceil_div(tiles, kFewestTiles), s.usual_spans);
   return ceil_div(std::max(while_growing, ceil_div(tiles, s.usual_tiles)), s.stretch);
 }
 
@@ -64,7 +67,11 @@ uint32_t plan_splitting(Args& a, const Backend& backend) {
   const uint32_t tasks_in_span = a.kv_heads.value * ceil_div(a.group.value, 16);
   const uint32_t to_fill = kTasksPerCore * cores_to_fill(backend) / tasks_in_span;
   const uint32_t planned = std::max<uint32_t>(to_fill, kFewQueries);
-  s.most_spans = std::max<uint32_t>(forced_or(tuning().most_spans, planned), kUsualSpans);
+  s.most_spans = std::max<uint32_t>(forced_or(tuning().most_spans, planned), kFewestUsualSpans);
+  // Without matrix units a tile takes so long that a short sequence should fill the GPU too.
+  const bool has_slow_tiles = backend.max_threadgroup_bytes() > 0 && !backend.has_matrix_units();
+  s.usual_spans =
+      std::clamp(has_slow_tiles ? s.most_spans / 2 : 0, kFewestUsualSpans, kMostUsualSpans);
   // With many columns or short rows, starting a task costs more against what its tiles read. But
   // a tile of MLA's one wide head takes several times as long, and no other head fills the GPU.
   const bool is_one_wide_head = a.kv_heads.value == 1 && a.v_size > 256;
@@ -114,6 +121,7 @@ void choose_shape(
   const uint32_t registers = itemsize == 4 ? 128 : backend.max_registers();
   for (const KernelShape& shape : kShapes) {
     if (shape.features != features || shape.registers > registers ||
+        (shape.columns == kDirectColumns) != (pass.partition.most_queries == 1) ||
         pass.partition.columns >= wanted) {
       continue;
     }
@@ -145,18 +153,27 @@ size_t bytes_of_work(const Args& a, uint32_t queries) {
   return size_t(std::min(row * queries * (most_tiles(a.batch, 1) * kTileKeys), 1e12));
 }
 
+// Decoding quantized pools waits for arithmetic, where fragments are multiplied without matrix
+// units. So there a sequence with one query, for few heads, has a kernel without fragments.
+bool has_direct_kernel(const Args& a, uint32_t itemsize, const Backend& backend) {
+  return backend.max_threadgroup_bytes() > 0 && (itemsize == 4 || !backend.has_matrix_units()) &&
+      a.k_pool.bits && a.v_pool.bits && a.group.value <= kDirectColumns && !a.has_qv &&
+      a.v_size <= 8 * kSimdWidth;
+}
+
+// The sequences that a launch is for.
+enum class Takes { lone_queries, few_queries, prompts };
+
 Pass plan_attend(
-    const Args& a,
-    bool prompts,
-    uint32_t first_feature,
-    uint32_t itemsize,
-    const Backend& backend) {
+    const Args& a, Takes takes, uint32_t first_feature, uint32_t itemsize, const Backend& backend) {
   const Batch& batch = a.batch;
-  const uint32_t queries = prompts ? batch.tokens : typical_queries(batch);
+  const bool prompts = takes == Takes::prompts, is_direct = takes == Takes::lone_queries;
+  const uint32_t queries = prompts ? batch.tokens : is_direct ? 1 : typical_queries(batch);
   const uint32_t columns = queries * a.group.value;
   Pass pass = {};
   pass.partition.prompts = prompts;
-  pass.partition.most_queries = kFewQueries;
+  pass.partition.fewest_queries = !is_direct && has_direct_kernel(a, itemsize, backend) ? 2 : 1;
+  pass.partition.most_queries = is_direct ? 1 : uint32_t(kFewQueries);
   pass.partition.first_feature = first_feature;
   if (backend.max_threadgroup_bytes() > 0) {
     choose_shape(pass, a, columns, itemsize, backend);
@@ -212,12 +229,17 @@ void plan_passes(Plan& plan, uint32_t itemsize, const Backend& backend) {
   plan.slots = plan_splitting(a, backend);
   const bool may_have_prompts = a.batch.cu_seqlens.type != kNoIndex && a.batch.tokens > kFewQueries;
   const uint32_t features = backend.max_threadgroup_bytes() > 0 ? kMostFeatures : a.v_size;
-  for (uint32_t first = 0; first < a.v_size; first += features) {
-    plan.passes.push_back(plan_attend(a, false, first, itemsize, backend));
+  const bool is_direct = has_direct_kernel(a, itemsize, backend);
+  if (is_direct) {
+    plan.passes.push_back(plan_attend(a, Takes::lone_queries, 0, itemsize, backend));
+  }
+  const bool has_others = !is_direct || most_queries(a.batch) > 1;
+  for (uint32_t first = 0; has_others && first < a.v_size; first += features) {
+    plan.passes.push_back(plan_attend(a, Takes::few_queries, first, itemsize, backend));
     if (Partition& partition = plan.passes.back().partition; can_take_prompts(partition, a)) {
       partition.most_queries = a.batch.tokens;
     } else if (may_have_prompts) {
-      plan.passes.push_back(plan_attend(a, true, first, itemsize, backend));
+      plan.passes.push_back(plan_attend(a, Takes::prompts, first, itemsize, backend));
     }
   }
   if (plan.slots > 0) {

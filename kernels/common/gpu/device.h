@@ -13,6 +13,8 @@ namespace mlx_fused {
 // A 32-bit word holds two 16-bit elements, the first in its low bits.
 #if defined(__METAL_VERSION__)
 
+enum : uint32_t { kMaxRegisters = 128 };  // As Backend::max_registers has them.
+
 MF_FUNC void synchronize_threadgroup() {
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
 }
@@ -22,14 +24,15 @@ MF_FUNC uint32_t max_over_simdgroup(uint32_t x) { return metal::simd_max(x); }
 MF_FUNC bool any_in_simdgroup(bool x) { return metal::simd_any(x); }
 MF_FUNC float from_lane_xor(float x, uint16_t mask) { return metal::simd_shuffle_xor(x, mask); }
 
-MF_FUNC float from_lane(float x, uint16_t lane) { return metal::simd_shuffle(x, lane); }
-
-// One byte of a word, plus kByteOffset.
-enum : uint32_t { kByteOffset = 0 };
-MF_FUNC float offset_byte(uint32_t word, uint32_t which) { return float(word >> 8 * which & 0xff); }
-
 MF_FUNC float widen(Float16, uint32_t word, uint32_t which) {
   return float(as_type<half>(uint16_t(word >> 16 * which)));
+}
+
+// One byte of a word, plus kByteOffset. Converting an integer is slow, so two bytes at a time go
+// into the mantissas of two float16 of 2^10, which widen at no cost.
+enum : uint32_t { kByteOffset = 1 << 10 };
+MF_FUNC float offset_byte(uint32_t word, uint32_t which) {
+  return widen(Float16(), (word >> which % 2 * 8 & 0x00ff00ffu) | 0x64006400u, which / 2);
 }
 
 MF_FUNC uint32_t narrow(Float16, float first, float second) {
@@ -43,6 +46,8 @@ MF_FUNC uint32_t narrow(BFloat16, float first, float second) {
 
 #else
 
+enum : uint32_t { kMaxRegisters = 255 };
+
 MF_FUNC void synchronize_threadgroup() { __syncthreads(); }
 
 MF_FUNC bool any_in_simdgroup(bool x) { return __any_sync(0xffffffffu, x); }
@@ -52,7 +57,7 @@ MF_FUNC float from_lane_xor(float x, uint16_t mask) {
 
 MF_FUNC float from_lane(float x, uint16_t lane) { return __shfl_sync(0xffffffffu, x, lane); }
 
-// Converting an integer is slow here, so the byte goes into the mantissa of 2^15.
+// Here the byte goes into the mantissa of a float of 2^15.
 enum : uint32_t { kByteOffset = 1 << 15 };
 MF_FUNC float offset_byte(uint32_t word, uint32_t which) {
   return Scalar::as_float(__byte_perm(word, 0x47000000u, 0x7404 | which << 4));

@@ -20,23 +20,74 @@ struct LaneCoord {
 };
 
 #if defined(__METAL_VERSION__)
-// The bits of a lane's number that change its row and not its columns.
-enum : uint16_t { kRowBit0 = 2, kRowBit1 = 4, kRowBit2 = 16 };
+// The bits of a lane's number that change its row, and those that change its part.
+enum : uint16_t { kRowBit0 = 2, kRowBit1 = 4, kRowBit2 = 16, kPartBit0 = 1, kPartBit1 = 8 };
+
+// What the left matrix of a product holds. Apple's GPUs multiply it as floats.
+template <typename T>
+struct LeftElement {
+  typedef Float32 Type;
+};
 
 MF_FUNC LaneCoord coord_of(uint32_t lane) {
   const LaneCoord coord = {lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2};
   return coord;
 }
 
-MF_FUNC uint16_t lane_at(LaneCoord coord) {
-  return uint16_t(coord.row / 4 * 16 + coord.row % 4 * 2 + coord.part / 2 * 8 + coord.part % 2);
+// The x of this lane's part in each of its four rows: the first four, or the last. A shuffle whose
+// source varies among neighbouring lanes is slow here, unless it is an XOR.
+MF_FUNC void from_four_rows(MF_THREAD float* to, float x, LaneCoord coord) {
+  const float other = from_lane_xor(x, kRowBit0);
+  MF_UNROLL
+  for (uint32_t i = 0; i < 2; ++i) {
+    const float first = coord.row % 2 == i ? x : other;
+    const float second = from_lane_xor(first, kRowBit1);
+    to[i] = coord.row % 4 < 2 ? first : second;
+    to[2 + i] = coord.row % 4 < 2 ? second : first;
+  }
 }
 #else
-enum : uint16_t { kRowBit0 = 4, kRowBit1 = 8, kRowBit2 = 16 };
+enum : uint16_t { kRowBit0 = 4, kRowBit1 = 8, kRowBit2 = 16, kPartBit0 = 1, kPartBit1 = 2 };
+
+template <typename T>
+struct LeftElement {
+  typedef T Type;
+};
 
 MF_FUNC LaneCoord coord_of(uint32_t lane) { return {lane / 4, lane % 4}; }
-MF_FUNC uint16_t lane_at(LaneCoord coord) { return uint16_t(4 * coord.row + coord.part); }
+
+MF_FUNC void from_four_rows(float* to, float x, LaneCoord coord) {
+  MF_UNROLL
+  for (uint32_t i = 0; i < 4; ++i) {
+    to[i] = from_lane(x, uint16_t(4 * (coord.row / 4 * 4 + i) + coord.part));
+  }
+}
 #endif
+
+// A lane's eight elements of one row of the left matrix.
+template <typename T>
+using Left = Run<typename LeftElement<T>::Type, 8>;
+
+template <typename T>
+MF_FUNC Left<T> left_of(const MF_THREAD float* values) {
+  return run_of<typename LeftElement<T>::Type, 8>(values);
+}
+
+template <typename T>
+MF_FUNC Left<T> left_of(Run<T, 8> run) {
+  Left<T> left;
+  MF_UNROLL
+  for (uint32_t w = 0; w < Left<T>::kWords; ++w) {
+    const bool is_wider = sizeof(left) > sizeof(run);
+    left.words[w] = is_wider ? Scalar::as_bits(element(run, w)) : run.words[w % Run<T, 8>::kWords];
+  }
+  return left;
+}
+
+MF_FUNC float sum_over_parts(float x) {
+  x += from_lane_xor(x, kPartBit0);
+  return x + from_lane_xor(x, kPartBit1);
+}
 
 MF_FUNC float max_over_rows(float x) {
   x = Scalar::max(x, from_lane_xor(x, kRowBit0));
@@ -72,6 +123,42 @@ MF_FUNC Operand columns_from(Operand operand, uint32_t first) {
   return operand;
 }
 
+// A few terms that start from zero round a long sum only once, which only float32 can show.
+template <typename T>
+MF_FUNC float start_of_sum(float all) {
+  return T::kWidth == 4 ? 0.0f : all;
+}
+
+template <typename T>
+MF_FUNC void end_sum(MF_THREAD float& all, float sum) {
+  all = T::kWidth == 4 ? all + sum : sum;
+}
+
+// For two columns, where a product of fragments would be three quarters idle. It adds only the
+// lane's own terms, so the caller has to sum over the parts.
+template <typename T>
+MF_FUNC void multiply_own_runs(
+    MF_THREAD Pair& top,
+    MF_THREAD Pair& bottom,
+    Left<T> top_left,
+    Left<T> bottom_left,
+    Operand right,
+    LaneCoord coord) {
+  MF_UNROLL
+  for (uint32_t e = 0; e < 2; ++e) {
+    const Run<T, 8> column = read_chunks<T, 8>(run_in<T>(right, e, coord.part));
+    float upper = start_of_sum<T>(top.at[e]);
+    float lower = start_of_sum<T>(bottom.at[e]);
+    MF_UNROLL
+    for (uint32_t i = 0; i < 8; ++i) {
+      upper = Scalar::fma(element(top_left, i), element(column, i), upper);
+      lower = Scalar::fma(element(bottom_left, i), element(column, i), lower);
+    }
+    end_sum<T>(top.at[e], upper);
+    end_sum<T>(bottom.at[e], lower);
+  }
+}
+
 // multiply_add adds a 16 by 32 matrix times the first eight columns of `right` to two fragments.
 // The lane at a coordinate gives run `part` of the left matrix's row for each fragment. Every lane
 // has to call it.
@@ -85,34 +172,45 @@ MF_FUNC metal::simdgroup_float8x8 tile_of(float first, float second) {
   return frag;
 }
 
-// A sum may take its terms in any order, so product i takes elements 2i and 2i + 1 of every run.
+// The first four elements of a run, or the last.
+template <typename T>
+MF_FUNC Run<T, 4> four_of(const MF_SHARED uint4* run, uint32_t which) {
+  if (T::kWidth == 4) {
+    return read_chunks<T, 4>(run + which);
+  }
+  const uint2 two = ((const MF_SHARED uint2*)run)[which];
+  const Run<T, 4> four = {{two.x, two.y}};
+  return four;
+}
+
+// A sum may take its terms in any order, so product i takes elements i and 4 + i of every run.
 template <typename T>
 MF_FUNC void multiply_add(
     MF_THREAD Pair& top,
     MF_THREAD Pair& bottom,
-    Run<T, 8> top_left,
-    Run<T, 8> bottom_left,
+    Left<T> top_left,
+    Left<T> bottom_left,
     Operand right,
     LaneCoord coord) {
-  const Run<T, 8> first = read_chunks<T, 8>(run_in<T>(right, 2 * coord.part, coord.row / 2));
-  const Run<T, 8> second = read_chunks<T, 8>(run_in<T>(right, 2 * coord.part + 1, coord.row / 2));
-  // Starting from zero rounds a long float32 sum once for 32 terms.
-  metal::simdgroup_float8x8 upper = tile_of(0.0f, 0.0f);
-  metal::simdgroup_float8x8 lower = upper;
+  const Run<T, 4> first =
+      four_of<T>(run_in<T>(right, 2 * coord.part, coord.row / 2), coord.row % 2);
+  const Run<T, 4> second =
+      four_of<T>(run_in<T>(right, 2 * coord.part + 1, coord.row / 2), coord.row % 2);
+  metal::simdgroup_float8x8 upper = tile_of(start_of_sum<T>(top.at[0]), start_of_sum<T>(top.at[1]));
+  metal::simdgroup_float8x8 lower =
+      tile_of(start_of_sum<T>(bottom.at[0]), start_of_sum<T>(bottom.at[1]));
   MF_UNROLL
-  for (uint32_t i = 0; i < 8; i += 2) {
-    metal::simdgroup_float8x8 b = tile_of(
-        coord.row % 2 ? element(first, i + 1) : element(first, i),
-        coord.row % 2 ? element(second, i + 1) : element(second, i));
-    metal::simdgroup_float8x8 a = tile_of(element(top_left, i), element(top_left, i + 1));
+  for (uint32_t i = 0; i < 4; ++i) {
+    metal::simdgroup_float8x8 b = tile_of(element(first, i), element(second, i));
+    metal::simdgroup_float8x8 a = tile_of(element(top_left, i), element(top_left, 4 + i));
     metal::simdgroup_multiply_accumulate(upper, a, b, upper);
-    a = tile_of(element(bottom_left, i), element(bottom_left, i + 1));
+    a = tile_of(element(bottom_left, i), element(bottom_left, 4 + i));
     metal::simdgroup_multiply_accumulate(lower, a, b, lower);
   }
-  top.at[0] += upper.thread_elements()[0];
-  top.at[1] += upper.thread_elements()[1];
-  bottom.at[0] += lower.thread_elements()[0];
-  bottom.at[1] += lower.thread_elements()[1];
+  end_sum<T>(top.at[0], upper.thread_elements()[0]);
+  end_sum<T>(top.at[1], upper.thread_elements()[1]);
+  end_sum<T>(bottom.at[0], lower.thread_elements()[0]);
+  end_sum<T>(bottom.at[1], lower.thread_elements()[1]);
 }
 
 #else

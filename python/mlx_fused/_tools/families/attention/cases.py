@@ -148,6 +148,15 @@ def _quantized() -> Named:
     both = Call(k_format=(8, 32), v_format=(4, 32), layout="HND", window=30, softcap=3.0)
     for view in ("every other", "transposed", "reversed"):
         yield f"quantized, {view}", replace(both, view=view)
+    # A lone query of one or two heads has a kernel of its own.
+    decoding = Call((330, 5, 0), heads=(2, 2), k_format=(4, 32), v_format=(4, 32), sinks=1)
+    for size in (64, 128, 160):
+        yield f"quantized decoding, size {size}", replace(decoding, size=size)
+    yield "quantized decoding, a late high score", replace(decoding, k_format=(8, 32), scale=3.0)
+    yield "quantized decoding, 5 heads", replace(decoding, heads=(5, 1), size=128)
+    beside = replace(decoding, heads=(2, 1), queries=(1, 3, 1), padding=(1, 2))
+    yield "quantized decoding beside verifying", beside
+    yield "quantized, blocks outside", replace(beside, bad_blocks={(0, 0): -1, (0, 9): 999})
 
 
 def _wrong_indices() -> Named:
