@@ -28,7 +28,7 @@ from toolchain import ROOT, python
 OPTIONS = "access norm quantize traditional locator angles heads_per_thread only_part"
 BY_ELEMENT, BY_HALF, WHOLE = range(3)
 POSITIONS, SLOTS, ANGLES, Q, K, V = 0, 1, 6, 7, 8, 9
-K_POOL, V_POOL, Q_OUT, K_OUT, ORDERING = 15, 18, 21, 22, 30
+K_POOL, V_POOL, Q_OUT, K_OUT, ORDERING = 16, 19, 24, 25, 30
 
 
 def dispatches(emulator, outputs):

@@ -80,7 +80,8 @@ def accelerate(
         paged: Make ``model.make_cache()`` give paged caches in the place of plain and
             sliding-window ones. A batch then has no padding, and copies of a cache share memory.
             Gated delta layers can then give their last tokens back, as drafting needs.
-        kv_bits: 4 or 8, to quantize the pools. Needs ``paged``.
+        kv_bits: 4 or 8, to quantize the pools. With 4, the newest 64 tokens of each sequence are
+            also kept unquantized. Needs ``paged``.
         kv_group_size: 32, 64 or 128: how many features share a scale. It must divide the head size.
         kv_memory: The most bytes that the pools and kept recurrent states may take, while they grow
             too. Needs ``paged``. The default leaves room on the device for the weights and for a
