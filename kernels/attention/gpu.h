@@ -167,7 +167,7 @@ MF_FUNC void take_tiles(
   store_row_offsets(w, a, lane.tid, first);
   synchronize_threadgroup();
   Keys<S> keys = {};
-  if (S::kFetchesAhead) {
+  if (S::kFetchesAhead && task.keys.begin < task.keys.end) {  // The pool may be empty otherwise.
     fetch_keys<S>(keys, w, a.k_pool, lane, row, 0);
   }
   const Range seen_by_all = {

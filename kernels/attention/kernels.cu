@@ -78,8 +78,8 @@ const void* choose_attend(ElementType type, const void* constants) {
       return choose_instance<Shape<T, kFeatures, kColumns>>(
           *static_cast<const Options*>(constants));
     } else {
-      return nullptr;  // The plan keeps float32 to the shapes for any GPU, and the direct ones to
-                       // it.
+      // The plan keeps float32 to the shapes for any GPU, and the direct shapes to float32.
+      return nullptr;
     }
   });
 }

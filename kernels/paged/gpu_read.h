@@ -58,7 +58,8 @@ MF_FUNC void store_row_offset(
 }
 
 // Fetches kLength elements of a row from `feature` on, or as many words of its codes. An element
-// outside the row, or in a row that is not to be read, is zero. Such codes are some others.
+// outside the row, or in a row that is not to be read, is zero. Codes are always loaded, if need be
+// from the pool's first row or the row's first word, so a quantized pool must not be empty.
 template <typename Element, uint32_t kLength, typename T>
 MF_FUNC void fetch_run(
     MF_THREAD uint32_t* to,

@@ -61,6 +61,7 @@ def _empty() -> Named:
     yield "no sequence", Call(())
     yield "rows but no sequence", Call((), (), padding=(0, 3))
     yield "an empty pool", Call((0, 0), width=2)
+    yield "an empty quantized pool", Call((0, 0), width=2, k_format=(4, 32), v_format=(8, 32))
     yield "a table of width zero", Call((4, 9), width=0)
 
 
