@@ -207,6 +207,9 @@ class AttentionCall:
 
         is_rounded = dtype != mx.float32 and (self.k_format or self.v_format)
         tolerance = TOLERANCE[dtype] * (2 if is_rounded else 1)
+        # Tensor cores take a decoded key in the dtype, and its error grows with the scores' size.
+        if is_rounded and self.k_format and self.scale:
+            tolerance *= max(abs(self.scale) * self.size**0.5, 1)
         # A float32 score is only so exact, and a weight is off by as much as its score.
         if self.boost[1] is None:
             tolerance += abs(self.boost[0]) * 2.0**-21
