@@ -26,16 +26,19 @@ class PoolUse(CacheUse):
         kv_heads, k_size, v_size = numbers
         return cls(dtype, storage, kv_heads, (k_size, v_size))
 
-    def pools(self) -> list[Any]:
+    def rows(self) -> list[mx.array]:
         shape = _BLOCKS, BLOCK_SIZE, self.kv_heads
-        return [self.storage.store(self.normal(i, *shape, n)) for i, n in enumerate(self.sizes)]
+        return [self.normal(i, *shape, n) for i, n in enumerate(self.sizes)]
+
+    def pools(self) -> list[Any]:
+        return [self.storage.store(rows) for rows in self.rows()]
 
 
 class Gather(PoolUse):
     kernel = "gather"
 
     def comparisons(self) -> Iterator[Comparison]:
-        """The second sequence is padded on the left."""
+        """The first sequence has 5 recent keys, and the second is padded on the left."""
         table, columns = mx.array([[4, 1, 5], [0, 2, 3]]), 40
         lengths, shifts = mx.array([columns, 19]), mx.array([0, 19 - columns])
         own = ext.has_hadamard_in_values(self.kv_heads, *self.sizes)
@@ -43,9 +46,7 @@ class Gather(PoolUse):
             rows, recent = self.storage.load(pool), None
             rows = self.storage.transformed(rows) if side == own and size else rows
             first, second = rows[table].flatten(1, 2)
-            if (
-                self.storage.has_recent
-            ):  # The first sequence has 5 recent keys, and the second none.
+            if self.storage.has_recent:
                 exact = self.normal(2, 2, BLOCK_SIZE, self.kv_heads, size)
                 indices: Any = [[1], [0]], [8, 0], [3, 0]
                 recent = exact, *map(mx.array, indices), side == own
@@ -60,6 +61,10 @@ class CopyBlocks(PoolUse):
     kernel = "copy_blocks"
 
     def comparisons(self) -> Iterator[Comparison]:
-        copied = copy_blocks(self.pools(), mx.array([4, 1]), mx.array([0, 5]))
-        stock = [self.storage.load(pool)[mx.array([4, 1, 2, 3, 4, 1])] for pool in self.pools()]
+        moves, order = (mx.array([4, 1]), mx.array([0, 5])), mx.array([4, 1, 2, 3, 4, 1])
+        copied = copy_blocks(self.pools(), *moves)
+        stock = [self.storage.load(pool)[order] for pool in self.pools()]
         yield Comparison([self.storage.load(pool) for pool in copied], stock)
+        if self.storage.has_recent:
+            stock = [rows[order] for rows in self.rows()]
+            yield Comparison(list(copy_blocks(self.rows(), *moves)), stock)
