@@ -115,7 +115,7 @@ FAULTS = {
         "spans_of(a, sequence).count}",
         "spans_of(a, sequence).count + 1}",
     ),
-    "attention: scale of the wrong row": (ROWS, "coord.row / 4 * 4 + k / 2", "k / 2"),
+    "attention: scale of the wrong row": (ROWS, "{scales[k % 2][k / 2]", "{scales[k % 2][k / 4]"),
     "attention: qv with K's order of rows": (ATTEND, "offset_index_across(row), 0)", "row, 0)"),
     "attention: qv with the first tile": (ATTEND, "for_qv(for_tile(w, tile))", "for_qv(w)"),
     "attention: qv has no room": (ATTENTION_PLAN, "a.v_size, a.v_pool.bits, itemsize)", "1, 0, 4)"),
