@@ -81,6 +81,19 @@ def test_layer_that_loses_twice_on_its_usual_cache_keeps_our_kernels_for_the_oth
     assert launches(model, "8-bit") == dict.fromkeys(KERNELS, LAYERS)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("gpt_oss", {"head_dim": 32}), ("deepseek_v3", {"kv_lora_rank": 64, "qk_rope_head_dim": 32})],
+    ids=["windows and sinks", "MLA"],
+)
+def test_4_bit_pools_are_raced_with_their_recent_ones(slow, name, changes):
+    slow.add(("attention", "paged"))
+    report = accelerate(build(name, **changes), paged=True, kv_bits=4, kv_group_size=32)
+    assert {one.kernel for one in report.tuning if one.cache == "paged"} >= {"attention"}
+    assert report.paged
+    assert set(report.stock_attention.values()) == {SLOWER}
+
+
 LAYER_KERNELS = {
     "experts": "Experts",
     "route": "Route",

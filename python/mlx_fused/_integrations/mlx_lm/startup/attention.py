@@ -122,7 +122,7 @@ class _Batch:
         else:
             self.starts, self.ends = self.shape[1] - own, mx.array([self.shape[1]] * count)
         # Any recent pools have the same table. The third sequence has fewer keys there.
-        earlier = [RECENT, RECENT, 3][:count]
+        earlier = [3 if i == 2 else RECENT for i in range(count)]
         first = mx.maximum(own - queries - mx.array(earlier), self.starts)
         self.first_recent = first if use.storage.has_recent else None
         self.indices: dict[str, Any] = {
