@@ -7,8 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from random import Random
+from unittest.mock import patch
 
 import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 from mlx_lm import batch_generate, load, stream_generate
@@ -171,10 +174,19 @@ def likeliest(folder, tokenizer):
     """The best token at each place of a reply, by a pass without a cache."""
     stock = load(folder)[0]
 
+    def product(module, x):
+        """NumPy's is many times as fast as that of MLX's wheel for Linux."""
+        return mx.array(np.asarray(x[0]) @ np.asarray(module.weight).T)[None]
+
     @cache
     def find(question, reply):
         prompt = paged_generate.encode(tokenizer, question)
-        return tuple(logprobs_without_a_cache(stock, prompt, list(reply)).argmax(axis=-1).tolist())
+        with (
+            patch.object(nn.Linear, "__call__", product),
+            patch.object(nn.Embedding, "as_linear", product),
+        ):
+            logprobs = logprobs_without_a_cache(stock, prompt, list(reply))
+        return tuple(logprobs.argmax(axis=-1).tolist())
 
     return find
 
