@@ -459,7 +459,7 @@ def main(patterns):
             failure = first_failure(tree, tests_for(name))
             (tree / file).write_text(good)
             print(
-                f"{'caught' if failure else 'MISSED'}  {name:<44}{(failure or '')[:110]}",
+                f"{'caught' if failure else 'MISSED'}  {name:<52}{(failure or '')[:110]}",
                 flush=True,
             )
             missed += [] if failure else [name]
