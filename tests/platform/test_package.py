@@ -197,7 +197,7 @@ def results_of(step):
 
 @pytest.mark.parametrize("op", report.CONTESTS)
 def test_bench_baselines_compute_what_the_op_does(monkeypatch, op):
-    if op == "experts" and OLD_MLX:
+    if op in ("experts", "linear") and OLD_MLX:
         pytest.skip(f"MLX {mx.__version__} may be 5% off in a quantized product of bfloat16")
     # A longer chain would add up more of bfloat16's roundings, and hide a small mistake.
     monkeypatch.setattr(timing.Chain, "layers", 1)
