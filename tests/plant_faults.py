@@ -141,6 +141,22 @@ FAULTS = {
     "linear: stripes are not whole": (PIECES, "+ height - 1) / height * height", ")"),
     "linear: a turn is skipped": (EXPERTS, "tile.piece += threads", "tile.piece += 2 * threads"),
     "linear: two outputs are one": (EXPERTS, "b.out[2] : b.out[3]", "b.out[2] : b.out[2]"),
+    "linear: the squares are weighted": (
+        EXPERTS,
+        "x.at[i], x.at[i], sq",
+        "x.at[i], weights.at[i], sq",
+    ),
+    "linear: the squares overlap the sums": (
+        EXPERTS,
+        "partial + threads / kSimdWidth * kRows",
+        "partial + kRows",
+    ),
+    "linear: the norm is kept in part": (
+        EXPERTS,
+        "first += a.tiles.value",
+        "first += 2 * a.tiles.value",
+    ),
+    "linear: a residual for every result": (PIECES, " || role != 0", ""),
     "delta: no barrier before the norm": (
         DELTA,
         "    synchronize_threadgroup();\n    finish",

@@ -33,8 +33,8 @@ constexpr int kMostNewTokens = 16;
 
 extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm, kLinear;
 
-// The experts come before the rules that would take their sum with the residual, or their products.
-inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention,  &kGatedDelta, &kExperts,
-                                         &kRoute,     &kAddRmsNorm, &kLinear};
+// Where two rules could take the same sum, product or norm, the earlier one saves more launches.
+inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention, &kGatedDelta, &kExperts,
+                                         &kRoute,     &kLinear,    &kAddRmsNorm};
 
 }  // namespace mlx_fused

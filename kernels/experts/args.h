@@ -5,7 +5,8 @@
 // *pieces* of 32 features, which are a whole number of words at any width. A token's hidden pieces
 // are those of its first expert, of its second and so on, and then those of the shared one.
 //
-// `linear` multiplies x by a matrix in each role, and has an output for each.
+// `linear` multiplies x by a matrix in each role, and has an output for each. It may first take the
+// RMSNorm of x, and may add a residual to its first output.
 #pragma once
 
 #include "kernels/common/args.h"
@@ -55,9 +56,13 @@ enum Buffer : uint32_t {
   kWeights,
   kSharedLogit,
   kHidden,
+  kNormWeight,
+  kLinearResidual,
+  kNormed,
   kOut,
   kMatrices = kOut + uint32_t(kRoles)
 };
+enum : uint32_t { kLinearResidualOperand = kIndices };  // `linear` has no indices.
 enum Part : uint32_t { kWeight, kScales, kBiases, kBias, kParts };
 enum : uint32_t { kBuffers = kMatrices + uint32_t(kRoles) * kParts };
 
@@ -77,6 +82,9 @@ struct Buffers {
   const MF_DEVICE uint8_t* weights;
   const MF_DEVICE uint8_t* shared_logit;
   MF_DEVICE float* hidden;
+  const MF_DEVICE typename T::Bits* norm_weight;
+  const MF_DEVICE typename T::Bits* linear_residual;
+  MF_DEVICE typename T::Bits* normed;
   MF_DEVICE typename T::Bits* out[kRoles];
   MatrixBuffers<T> matrices[kRoles];
 };
@@ -106,6 +114,16 @@ struct Activation {
   float offset;
 };
 
+// What `linear` does before and after its products.
+struct Extras {
+  int64_t norm_stride;
+  int64_t residual_stride;
+  float eps;
+  uint32_t has_norm;
+  uint32_t keeps_normed;  // As an output.
+  uint32_t has_residual;
+};
+
 struct Args {
   uint32_t experts;
   uint32_t top_k;
@@ -122,10 +140,11 @@ struct Args {
   IndexArray indices;
   FloatArray weights;
   FloatArray shared_logit;
+  Extras extras;
   Matrix matrices[kRoles];
   Axes tokens;
 };
-static_assert(sizeof(Args) == 904, "host and device must agree");
+static_assert(sizeof(Args) == 936, "host and device must agree");
 
 }  // namespace experts
 }  // namespace mlx_fused

@@ -71,6 +71,15 @@ void down(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
 }
 
 template <typename T>
+void normalize(float* x, const Buffers<T>& b, const Args& a) {
+  const Row<Float32> row(reinterpret_cast<const uint32_t*>(x), 1);
+  const float scale = inverse_rms_of(row, a.width, a.extras.eps);
+  for (uint32_t i = 0; i < a.width; ++i) {
+    x[i] = x[i] * scale * to_float(T(), b.norm_weight[i * a.extras.norm_stride]);
+  }
+}
+
+template <typename T>
 void linear(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
   const Scratch<float> x(a.width + kPiece);
   for (uint32_t unit = begin; unit < end; ++unit) {
@@ -80,9 +89,18 @@ void linear(const Buffers<T>& b, const Args& a, uint32_t begin, uint32_t end) {
     const uint32_t size = a.hidden_size[role];
     if (unit == begin || number == 0) {
       widen_row<T>(x.data(), b.row + offset_of(a.tokens, kRow, token), a.row_stride, a.width);
+      if (a.extras.has_norm) {
+        normalize(x.data(), b, a);
+      }
+    }
+    if (a.extras.keeps_normed && number == 0) {
+      narrow_row<T>(b.normed + int64_t(token) * a.width, x.data(), a.width);
     }
     const Product product = {0, first, smaller(kPiece, size - first), a.width, x.data()};
     float sums[kPiece] = {};
+    for (uint32_t i = 0; i < product.rows; ++i) {
+      sums[i] = residual_of(b, a, token, role, first + i);
+    }
     add_rows(sums, b.matrices[role], a.matrices[role], product, 1.0f);
     narrow_row<T>(b.out[role] + int64_t(token) * size + first, sums, product.rows);
   }

@@ -1,6 +1,7 @@
 // The bodies of the experts' two kernels, and of `linear`, on Metal and CUDA.
 #pragma once
 
+#include "kernels/common/formulas.h"
 #include "kernels/experts/gpu_dot.h"
 
 namespace mlx_fused {
@@ -63,6 +64,15 @@ MF_FUNC void share_sums(Sums sums, uint32_t tid, MF_SHARED float* partial) {
     }
   }
   synchronize_threadgroup();
+}
+
+// The sum of one number from each SIMD group.
+MF_FUNC float sum_of_shares(const MF_SHARED float* first, uint32_t stride, uint32_t threads) {
+  float total = 0.0f;
+  for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
+    total += first[i * stride];
+  }
+  return total;
 }
 
 // A threadgroup has kUpRows hidden features of one token. The lanes take a row's pieces in turn.
@@ -166,15 +176,30 @@ MF_FUNC void down_thread(
   share_sums(sums, tid, partial);
 
   if (tid < kRows && first_row + tid < a.width) {
-    for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
-      total += partial[i * kRows + tid];
-    }
+    total += sum_of_shares(partial + tid, kRows, threads);
     b.out[0][int64_t(token) * a.width + row] = rounded<T>(total);
   }
 }
 
+// Multiplies a piece of x by the norm's weights, and returns the sum of its squares before that.
+template <typename T>
+MF_FUNC float weigh_piece(
+    MF_THREAD Features& x, Buffers<T> b, const MF_CONSTANT Args& a, Options options, Tile tile) {
+  const int64_t stride = feature_stride(a.extras.norm_stride, options.access);
+  const Features weights = load_features<T>(
+      b.norm_weight + tile.piece * kPiece * stride, stride, tile.count, options.access);
+  float squares = 0.0f;
+  MF_UNROLL
+  for (uint32_t i = 0; i < kPiece; ++i) {
+    squares = Scalar::fma(x.at[i], x.at[i], squares);
+    x.at[i] *= weights.at[i];
+  }
+  return squares;
+}
+
 // A threadgroup has kRows rows of one matrix for one token, and its threads take the pieces in
-// turn. Its neighbours have the other tokens, and so find those rows in a cache.
+// turn. Its neighbours have the other tokens, and so find those rows in a cache. It reads all of x
+// anyway, so it works out the norm for itself, and scales its sums by that at the end.
 template <typename T>
 MF_FUNC void linear_thread(
     Buffers<T> b,
@@ -193,22 +218,45 @@ MF_FUNC void linear_thread(
   const MF_DEVICE typename T::Bits* input = b.row + offset_of(a.tokens, kRow, token);
 
   Sums sums = {};
+  float squares = 0.0f;
   Tile tile = {0, stripe.first_row, size - 1, 0, 0};
   MF_NO_UNROLL
   for (tile.piece = tid; tile.piece * kPiece < a.width; tile.piece += threads) {
     tile.count = features_in(tile.piece, a.width, options);
-    const Features x =
+    Features x =
         load_features<T>(input + tile.piece * kPiece * stride, stride, tile.count, options.access);
+    if (a.extras.has_norm) {
+      squares += weigh_piece<T>(x, b, a, options, tile);
+    }
     add_piece<T>(sums, data, a.matrices[role], tile, x, options);
   }
+  MF_SHARED float* all_squares = partial + threads / kSimdWidth * kRows;
+  if (a.extras.has_norm) {
+    squares = sum_over_simdgroup(squares);
+    if (tid % kSimdWidth == 0) {
+      all_squares[tid / kSimdWidth] = squares;
+    }
+  }
   share_sums(sums, tid, partial);
+  const float scale = a.extras.has_norm
+      ? inverse_rms(sum_of_shares(all_squares, 1, threads), a.width, a.extras.eps)
+      : 1.0f;
+
+  // The token's threadgroups take the features of the normed x in turn.
+  const uint32_t kept = a.extras.keeps_normed ? a.width : 0;
+  for (uint32_t first = number; first < (kept + threads - 1) / threads; first += a.tiles.value) {
+    const uint32_t i = first * threads + tid;
+    if (i < kept) {
+      const float weight = widen(T(), b.norm_weight[i * a.extras.norm_stride], 0);
+      b.normed[int64_t(token) * kept + i] =
+          rounded<T>(widen(T(), input[i * stride], 0) * scale * weight);
+    }
+  }
 
   const uint32_t row = stripe.first_row + tid;
   if (tid < kRows && row < size) {
-    float total = bias_of<T>(data, a.matrices[role], 0, row);
-    for (uint32_t i = 0; i < threads / kSimdWidth; ++i) {
-      total += partial[i * kRows + tid];
-    }
+    const float total = sum_of_shares(partial + tid, kRows, threads) * scale +
+        bias_of<T>(data, a.matrices[role], 0, row) + residual_of<T>(b, a, token, role, row);
     MF_DEVICE typename T::Bits* out =
         role < 2 ? (role == 0 ? b.out[0] : b.out[1]) : (role == 2 ? b.out[2] : b.out[3]);
     out[int64_t(token) * size + row] = rounded<T>(total);

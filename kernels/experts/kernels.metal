@@ -20,6 +20,9 @@
   X(experts, const device uint8_t, weights, experts::kWeights, weights)               \
   X(experts, const device uint8_t, shared_logit, experts::kSharedLogit, shared_logit) \
   X(experts, device float, hidden, experts::kHidden, hidden)                          \
+  X(experts, const device Bits, norm_weight, experts::kNormWeight, norm_weight)       \
+  X(experts, const device Bits, residual, experts::kLinearResidual, linear_residual)  \
+  X(experts, device Bits, normed, experts::kNormed, normed)                           \
   X(experts, device Bits, out_0, uint(experts::kOut) + 0, out[0])                     \
   X(experts, device Bits, out_1, uint(experts::kOut) + 1, out[1])                     \
   X(experts, device Bits, out_2, uint(experts::kOut) + 2, out[2])                     \

@@ -66,6 +66,17 @@ MF_FUNC float bias_of(
   return m.has_bias ? to_float(T(), data.bias[element_at(m.strides[kBias], expert, row, 0)]) : 0.0f;
 }
 
+// What `linear` adds to a product.
+template <typename T>
+MF_FUNC float residual_of(
+    Buffers<T> b, const MF_CONSTANT Args& a, uint32_t token, uint32_t role, uint32_t row) {
+  if (!a.extras.has_residual || role != 0) {
+    return 0.0f;
+  }
+  const int64_t start = offset_of(a.tokens, kLinearResidualOperand, token);
+  return to_float(T(), b.linear_residual[start + row * a.extras.residual_stride]);
+}
+
 // The bits of a piece's words from bit `first` on, of which the caller needs `count`.
 MF_FUNC uint32_t bits_from(const MF_THREAD uint32_t* words, uint32_t first, uint32_t count) {
   const uint32_t low = words[first / 32] >> first % 32;

@@ -78,7 +78,15 @@ def experts(
     arg11: object | None,
     /,
 ) -> mlx.core.array: ...
-def linear(arg0: object | None, arg1: list[Any] | None, /) -> list[mlx.core.array]: ...
+def linear(
+    arg0: object | None,
+    arg1: list[Any] | None,
+    arg2: object | None,
+    arg3: object | None,
+    arg4: float | None,
+    arg5: bool | None,
+    /,
+) -> list[mlx.core.array]: ...
 def silu_mul(
     arg0: object | None, arg1: object | None, arg2: object | None, /
 ) -> mlx.core.array: ...

@@ -17,13 +17,15 @@ def quantized(name="qwen2"):
     return model
 
 
-def test_layer_has_four_launches_for_its_seven_products(device):
+def test_layer_has_four_launches_for_its_products_norms_and_sums(device):
     model = quantized()
     mx.eval(expected := decode_without_a_cache(model))
     report = accelerate(model, tune=False)
     got, graph = decode(model)
     assert (graph["Linear"], graph["QuantizedMatmul"]) == (4 * LAYERS + 1, 0)
     assert report.rules["linear"] == graph["Linear"]
+    assert not graph.keys() & {"AddRmsNorm", "RMSNorm", "Rsqrt"}
+    assert graph["Add"] <= 1  # On the CPU, the embedding is dequantized with one.
     assert_close(got, expected)
 
 
@@ -37,6 +39,7 @@ def test_metal_keeps_stock_products_unless_ours_were_timed(emulated):
     report = accelerate(model := quantized())
     assert decode(model)[1]["Linear"] == report.rules["linear"] == 0
     assert "has to be clearly faster" in report.left_to_stock["linear"]
+    assert decode(model)[1]["AddRmsNorm"] == 2 * LAYERS
 
 
 @pytest.mark.usefixtures("fresh_checks")
@@ -53,6 +56,7 @@ def test_metal_takes_ours_only_if_they_are_clearly_faster(emulated, monkeypatch,
     report = accelerate(model)
     got, graph = decode(model)
     assert {one.choice for one in report.tuning if one.kernel == "linear"} == {choice}
+    assert "add_rms_norm" in {one.kernel for one in report.tuning}
     assert graph["Linear"] == report.rules["linear"] == (4 * LAYERS + 1) * (choice == "ours")
     assert_close(got, expected)
 
@@ -83,11 +87,54 @@ def untransposed(x, layers):
     return one(x) + mx.quantized_matmul(x, one.weight, one.scales, one.biases, False, 32)
 
 
+def normed(x, weight=True):
+    return mx.fast.rms_norm(x, 1 + normal(64, seed=2) if weight else None, 1e-3)
+
+
+def with_its_norm_as_the_residual(x, layers):
+    h = normed(x)
+    return h + layers[0](h)
+
+
+def with_a_norm_that_others_use(x, layers):
+    h = normed(x)
+    return layers[0](h) * layers[1](h) * h
+
+
+def with_a_norm_for_two_launches(x, layers):
+    h = normed(x)
+    return mx.stack([one(h) for one in layers])
+
+
+def with_a_product_that_others_use(x, layers):
+    y = layers[1](x)
+    return (x + y) * y
+
+
+def added_to_itself(x, layers):
+    y = layers[1](x)
+    return y + y
+
+
 # What a model does with its products, and the launches of ours that it gets.
 SHAPES = {
     "six on one input": (lambda x, layers: mx.stack([one(x) for one in layers]), 2),
     "one twice": (lambda x, layers: layers[0](x) * layers[0](x), 1),
-    "a chain": (lambda x, layers: layers[0](layers[1](x)) + layers[2](x), 2),
+    "a chain": (lambda x, layers: layers[0](layers[1](x)) * layers[2](x), 2),
+    "a residual from another": (lambda x, layers: layers[0](x) + layers[1](x), 2),
+    "a residual that comes second": (lambda x, layers: layers[0](x) + x, 1),
+    "a residual that is broadcast": (lambda x, layers: x[:, :1] + layers[1](x), 1),
+    "a product that is broadcast": (lambda x, layers: x + layers[1](x[:, :1]), 1),
+    "a product that others use": (with_a_product_that_others_use, 1),
+    "a product added to itself": (added_to_itself, 1),
+    "its norm as the residual": (with_its_norm_as_the_residual, 1),
+    "a norm that others use": (with_a_norm_that_others_use, 1),
+    "a norm for two launches": (with_a_norm_for_two_launches, 2),
+    "a norm without weights": (lambda x, layers: layers[0](normed(x, False)), 1),
+    "a norm that is reshaped": (
+        lambda x, layers: layers[0](normed(x.reshape(-1, 64)).reshape(x.shape)),
+        1,
+    ),
     "a bias from another": (lambda x, layers: layers[1](x) + layers[3](x)[0, 0], 0),
     "weights from another": (with_weights_from_a_product, 0),
     "two biases": (with_two_biases, 1),

@@ -202,7 +202,7 @@ void fuse(Step& step, Graph& graph, const mx::array& root, Match& match) {
     inputs[kChosenWeights] = &routed[1];
   }
   Reshaper reshaped(stream);
-  for (uint32_t i = 0; i < kProjections; ++i) {
+  for (uint32_t i = 0; i <= kResidual; ++i) {
     mx::Shape shape = root.shape();
     shape.back() = i == kX || i == kResidual ? shape.back()
         : i == kSharedGateLogit              ? 1

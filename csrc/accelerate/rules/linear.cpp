@@ -1,6 +1,8 @@
-// One launch in the place of the quantized products that share an input, and of their biases.
+// One launch in the place of the quantized products that share an input, and of their biases. It
+// also takes either the RMSNorm before them, or the sum with a residual after a lone one.
 #include "csrc/accelerate/rules/projections.h"
 #include "csrc/accelerate/step.h"
+#include "csrc/mlx_compat/rms_norm.h"
 
 namespace mlx_fused {
 namespace {
@@ -10,6 +12,9 @@ using namespace experts;
 // Our kernel decodes the weights again for each token, so on a GPU stock's matrix products take
 // larger steps. On the CPU they have one thread, and are slower at any size.
 constexpr size_t kMostTokens = 8;
+
+// The graph that lists the nodes holds them too.
+bool has_other_users(const mx::array& x, long users = 1) { return holders_of(x) > users + 1; }
 
 // The pointers are into the graph.
 struct Group {
@@ -22,31 +27,52 @@ struct Group {
 
 class Groups {
  public:
-  // Takes a product, or its sum with a bias. That comes first, since the graph is read backwards.
-  void add(const mx::array& result) {
-    const mx::array* bias = added_bias(result);
-    const mx::array& product = bias ? result.inputs()[0] : result;
-    if (!is_pending(product) || !is_named(product, "QuantizedMatmul") || product.size() == 0) {
+  // A sum comes before its product, since the graph is read backwards.
+  void add(const mx::array& node) {
+    const bool is_sum = is_named(node, "Add");
+    if ((!is_sum && !is_named(node, "QuantizedMatmul")) || add_product(node, node, nullptr)) {
       return;
+    }
+    // Models write the residual first.
+    for (size_t side = is_sum ? 2 : 0; side-- > 0;) {
+      const mx::array& own = node.inputs()[side];
+      if (is_pending(own) && !has_other_users(own) &&
+          add_product(node, own, &node.inputs()[1 - side])) {
+        return;
+      }
+    }
+  }
+
+  std::vector<Group> all;
+
+ private:
+  // Whether `own` is a product, perhaps with a bias. `result` is the same, or has the residual too.
+  bool add_product(const mx::array& result, const mx::array& own, const mx::array* residual) {
+    const mx::array* bias = added_bias(own);
+    const mx::array& product = bias ? own.inputs()[0] : own;
+    if (!is_pending(product) || !is_named(product, "QuantizedMatmul") || product.size() == 0) {
+      return false;
     }
     const mx::array& x = product.inputs()[0];
     const mx::Stream stream = result.primitive().stream();
     const size_t tokens = product.size() / product.shape(-1);
     ProjectionMatch found;
-    if (x.size() == 0 || (bias && holders_of(product) > 2) ||
+    if (x.size() == 0 || (bias && has_other_users(product)) ||
         (tokens > kMostTokens && backend_for(stream.device).max_threadgroup_bytes() > 0) ||
         !found.read_dense(Term(product, stream, product.dtype()), tokens)) {
-      return;
+      return false;
     }
     auto [first, end] = by_input_.equal_range(x.id());
     Group* group = nullptr;
     for (; first != end; ++first) {
-      Group& own = all[first->second];
+      Group& other = all[first->second];
       const auto is_it = [&](const mx::array* y) { return y && y->id() == product.id(); };
-      if (std::ranges::any_of(own.products, is_it)) {
-        return;
+      if (std::ranges::any_of(other.products, is_it)) {
+        return true;
       }
-      group = own.count < kRoles && own.stream == stream ? &own : group;
+      // A residual may be made of the other products of this input.
+      const bool is_open = other.count < kRoles && !residual && !other.inputs[kResidual];
+      group = is_open && other.stream == stream ? &other : group;
     }
     if (!group) {
       by_input_.emplace(x.id(), all.size());
@@ -54,33 +80,52 @@ class Groups {
     }
     found.parts[kBias] = bias;
     std::ranges::copy(found.parts, &group->inputs[place_of(kLinearSlots[group->count])]);
+    group->inputs[kResidual] = residual;
     group->products[group->count] = &product;
     group->results[group->count++] = &result;
+    return true;
   }
 
-  std::vector<Group> all;
-
- private:
   std::unordered_multimap<uintptr_t, size_t> by_input_;
 };
 
-void fuse(Step& step, Graph& graph, const Group& group) {
+// The norm that gave the group's input, if its launch can take that in.
+std::optional<RmsNorm> norm_before(const Graph& graph, const Group& group) {
+  std::optional<RmsNorm> norm = group.inputs[kResidual] ? std::nullopt : match_rms_norm(*group.x);
+  const bool fits = norm && norm->weight && norm->stream == group.stream && graph.has(*group.x);
+  return fits ? norm : std::nullopt;
+}
+
+void fuse(Step& step, Graph& graph, Group& group) {
+  Inputs& inputs = group.inputs;
+  NormSettings settings;
+  const std::optional<RmsNorm> norm = norm_before(graph, group);
+  if (norm) {
+    inputs[kX] = &norm->input;
+    inputs[kNorm] = &*norm->weight;
+    settings = {norm->eps, has_other_users(*group.x, group.count)};
+  }
   Arrays found, put;
   try {
-    put = linear(group.inputs, group.stream);
+    put = linear(inputs, settings, group.stream);
   } catch (const std::invalid_argument& error) {
     return step.declined(kLinear, error.what());
   }
   std::array<int, kRoles> rows = {}, codes = {};
+  found.reserve(put.size());
   for (uint32_t i = 0; i < group.count; ++i) {
     found.push_back(*group.results[i]);
     rows[i] = found[i].shape(-1);
-    codes[i] = code_of_projection(group.inputs, kLinearSlots[i]);
+    codes[i] = code_of_projection(inputs, kLinearSlots[i]);
+  }
+  if (settings.keeps_normed) {
+    found.push_back(*group.x);
   }
   const int width = group.x->shape(-1);
   const nb::object why = step.refusal(
-      kLinear, group.stream, code_of(group.x), group.x->size() > size_t(width), width, rows[0],
-      codes[0], rows[1], codes[1], rows[2], codes[2], rows[3], codes[3]);
+      kLinear, group.stream, code_of(group.x), group.x->size() > size_t(width), width,
+      norm.has_value(), settings.keeps_normed, inputs[kResidual] != nullptr, rows[0], codes[0],
+      rows[1], codes[1], rows[2], codes[2], rows[3], codes[3]);
   if (!why.is_none()) {
     step.declined(kLinear, why);
   } else if (graph.replace(found, std::move(put))) {
@@ -93,7 +138,7 @@ void fuse(Step& step, Graph& graph, const Group& group) {
 void rewrite(Step& step, Graph& graph) {
   Groups groups;
   graph.visit_backwards([&](const mx::array& node) { groups.add(node); });
-  for (const Group& group : groups.all) {
+  for (Group& group : groups.all) {
     fuse(step, graph, group);
   }
 }

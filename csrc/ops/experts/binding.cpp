@@ -100,14 +100,22 @@ mx::array bind_experts(
   return experts(inputs, read.activation(activation, limit), read.stream(stream));
 }
 
-Arrays bind_linear(Any x, nb::typed<nb::list, nb::any> projections) {
+Arrays bind_linear(
+    Any x,
+    nb::typed<nb::list, nb::any> projections,
+    Any residual,
+    Any norm_weight,
+    float eps,
+    bool keeps_normed) {
   const ExpertArguments read(kOp);
   Inputs inputs = {&read.array("x", x)};
+  inputs[kResidual] = read.optional_array("residual", residual);
+  inputs[kNorm] = read.optional_array("norm_weight", norm_weight);
   const uint32_t count = checked_count(kOp, "len(projections)", nb::len(projections), 1, kRoles);
   for (uint32_t i = 0; i < count; ++i) {
     read.projection(inputs, kLinearSlots[i], nb::handle(projections[i]));
   }
-  return linear(inputs, read.stream(nb::none()));
+  return linear(inputs, {eps, keeps_normed}, read.stream(nb::none()));
 }
 
 }  // namespace

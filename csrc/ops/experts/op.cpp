@@ -125,7 +125,7 @@ class Experts : public WithOperands<kInputs, Activation> {
   }
 };
 
-class Linear : public WithOperands<kInputs, uint32_t> {
+class Linear : public WithOperands<kInputs, NormSettings> {
  public:
   using WithOperands::WithOperands;
 
@@ -153,6 +153,19 @@ class Linear : public WithOperands<kInputs, uint32_t> {
             kOp, "The results", all, stream().device == mx::Device::cpu ? 31 : kLog2MaxElements);
       }
     }
+    if (const mx::array* residual = inputs[kResidual]) {
+      check_dtype(kOp, "residual", *residual, "x", x.dtype());
+      check_shape(kOp, "residual", *residual, shapes.at(0), "as the first result has");
+    }
+    if (const mx::array* weight = inputs[kNorm]) {
+      check_dtype(kOp, "norm_weight", *weight, "x", x.dtype());
+      check_shape(kOp, "norm_weight", *weight, {x.shape(-1)}, "one for each feature of x");
+      if (settings_.keeps_normed) {
+        shapes.push_back(x.shape());
+      }
+    } else if (settings_.keeps_normed) {
+      refuse(kOp, "keeps_normed needs norm_weight, but got None");
+    }
     return shapes;
   }
 
@@ -161,16 +174,16 @@ class Linear : public WithOperands<kInputs, uint32_t> {
     for (mx::array& out : outputs) {
       backend.allocate(out, stream());
     }
-    launch_linear(backend, operands_of(arrays), outputs, stream());
+    launch_linear(backend, operands_of(arrays), settings_, outputs, stream());
   }
 };
 
 }  // namespace
 
-Arrays linear(const Inputs& inputs, mx::Stream stream) {
-  const auto primitive = std::make_shared<Linear>(stream, kOp, inputs, 0);
+Arrays linear(const Inputs& inputs, const NormSettings& norm, mx::Stream stream) {
+  const auto primitive = std::make_shared<Linear>(stream, kOp, inputs, norm);
   const mx::Dtype dtype = inputs[kX]->dtype();
-  return outputs_of(primitive, Linear::inputs_of(inputs), {dtype, dtype, dtype, dtype});
+  return outputs_of(primitive, Linear::inputs_of(inputs), {dtype, dtype, dtype, dtype, dtype});
 }
 
 Layout layout_of(const Inputs& inputs, uint32_t projection) {

@@ -7,7 +7,16 @@
 namespace mlx_fused::experts {
 
 // The places of a call's arrays. Each Projection has kParts of them, in the order of Part.
-enum Input : uint32_t { kX, kChosen, kChosenWeights, kSharedGateLogit, kResidual, kProjections };
+// Only `linear` has kNorm, the weights of an RMSNorm of x.
+enum Input : uint32_t {
+  kX,
+  kChosen,
+  kChosenWeights,
+  kSharedGateLogit,
+  kResidual,
+  kNorm,
+  kProjections
+};
 enum Projection : uint32_t { kGate, kUp, kDown, kSharedFirst, kProjectionCount = 2 * kSharedFirst };
 
 constexpr uint32_t place_of(uint32_t projection, Part part = kWeight) {
@@ -37,7 +46,13 @@ mx::array experts(const Inputs& inputs, const Activation& activation, mx::Stream
 constexpr uint32_t kLinearSlots[kRoles] = {
     kGate, kUp, uint32_t(kSharedFirst) + kGate, uint32_t(kSharedFirst) + kUp};
 
-// For accelerate: x times each of up to kRoles matrices, plus its bias, in one launch.
-Arrays linear(const Inputs& inputs, mx::Stream stream);
+struct NormSettings {
+  float eps = 0;
+  uint32_t keeps_normed = false;
+};
+
+// For accelerate: x, or its RMSNorm, times each of up to kRoles matrices, plus its bias, in one
+// launch. The residual is added to the first result. With `keeps_normed`, that norm is the last.
+Arrays linear(const Inputs& inputs, const NormSettings& norm, mx::Stream stream);
 
 }  // namespace mlx_fused::experts

@@ -24,12 +24,16 @@ struct Plan {
       bindings[i] = binding(operands[i], false);
       strides[i] = strides_of(operands[i]);
     }
+    if (!inputs[kChosen]) {
+      strides[kLinearResidualOperand] = strides_of(inputs[kResidual]);
+    }
     args.tokens = to_axes(merge_axes(inputs[kX]->shape(), inputs[kX]->ndim() - 1, strides));
     args.has_row = inputs[row] != nullptr;
     args.row_stride = float_array(inputs[row]).stride;
 
     Alignment alignment(backend);
     alignment.add_rows(row == kX ? inputs[kX] : nullptr);
+    alignment.add_rows(inputs[kNorm]);
     for (uint32_t role = 0; role < kRoles; ++role) {
       args.matrices[role].format = kAbsent;
       if (role < projections.size() && inputs[place_of(projections.begin()[role])]) {
@@ -76,6 +80,7 @@ struct Plan {
       mx::Stream stream) {
     // Decoding a byte of weights takes the CPU about this many times as long as moving it.
     constexpr size_t kDecodingCost = 4;
+    constexpr uint32_t kSharedSums = kRows + 1;  // One is of the squares, for a norm.
     const uint32_t tokens = uint32_t(out.size() / out.shape(-1));
     args.tiles = divisor(tiles);
     args.token_count = divisor(tokens);
@@ -89,7 +94,7 @@ struct Plan {
          .grid =
              {.threadgroups = {tokens * tiles},
               .threads = {threads},
-              .threadgroup_bytes = threads / kSimdWidth * kRows * uint32_t(sizeof(float))},
+              .threadgroup_bytes = threads / kSimdWidth * kSharedSums * uint32_t(sizeof(float))},
          .work = {.units = tokens * tiles, .bytes = tokens * token_bytes * kDecodingCost}},
         stream);
   }
@@ -144,13 +149,27 @@ void launch_experts(
 }
 
 void launch_linear(
-    Backend& backend, const Inputs& inputs, const Arrays& outputs, mx::Stream stream) {
+    Backend& backend,
+    const Inputs& inputs,
+    const NormSettings& norm,
+    const Arrays& outputs,
+    mx::Stream stream) {
   Args args = {};
   args.width = inputs[kX]->shape(-1);
+  args.extras = {
+      .norm_stride = float_array(inputs[kNorm]).stride,
+      .residual_stride = float_array(inputs[kResidual]).stride,
+      .eps = norm.eps,
+      .has_norm = inputs[kNorm] != nullptr,
+      .keeps_normed = norm.keeps_normed,
+      .has_residual = inputs[kResidual] != nullptr};
   const auto [first, second, third, fourth] = kLinearSlots;
   Plan plan(backend, inputs, args, kX, {first, second, third, fourth});
+  plan.bindings[kNormWeight] = binding(inputs[kNorm], false);
+  plan.bindings[kLinearResidual] = binding(inputs[kResidual], false);
+  plan.bindings[kNormed] = binding(norm.keeps_normed ? &outputs.back() : nullptr, true);
   uint32_t stripes = 0;
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  for (size_t i = 0; i < outputs.size() - norm.keeps_normed; ++i) {
     const uint32_t rows = plan.args.hidden_size[i] = outputs[i].shape(-1);
     stripes += ceil_div(rows, backend.max_threadgroup_bytes() > 0 ? kRows : kPiece);
     plan.bindings[kOut + i] = binding(&outputs[i], true);

@@ -14,6 +14,10 @@ void launch_experts(
     mx::Stream stream);
 
 void launch_linear(
-    Backend& backend, const Inputs& inputs, const Arrays& outputs, mx::Stream stream);
+    Backend& backend,
+    const Inputs& inputs,
+    const NormSettings& norm,
+    const Arrays& outputs,
+    mx::Stream stream);
 
 }  // namespace mlx_fused::experts

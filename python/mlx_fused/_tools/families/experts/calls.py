@@ -9,7 +9,7 @@ import numpy as np
 from .... import moe
 from ...._extension import ext
 from ...verify.arrays import Inputs, bits_of, check_bits, check_close, encode
-from ...verify.oracle import Floats, Ints, sigmoid
+from ...verify.oracle import Floats, Ints, rms_norm, sigmoid
 from . import oracle
 
 # "plain", a mode of mx.quantize other than the affine one, or that one's bits and group size.
@@ -155,17 +155,34 @@ class LinearCall:
     tokens: tuple[int, ...] = (2,)
     biased: tuple[int, ...] = ()  # The projections that have a bias.
     view: str = "contiguous"
+    eps: float | None = None  # Of the norm, if there is one.
+    keeps_normed: bool = False
+    has_residual: bool = False
+    scale: float = 1  # Of x.
 
     def __call__(self, dtype: mx.Dtype) -> None:
         rng, inputs = np.random.default_rng(9), Inputs(self.view)
-        x, exact_x = inputs.add("x", rng.standard_normal((*self.tokens, self.width)), dtype)
+        values = self.scale * rng.standard_normal((*self.tokens, self.width))
+        x, exact_x = inputs.add("x", values, dtype)
         pairs = [
             _projection(inputs, f"matrix {i}", (rows, self.width), format, i in self.biased, dtype)
             for i, (rows, format) in enumerate(zip(self.rows, self.formats * 4, strict=False))
         ]
-        outputs = ext.linear(x, [layer for layer, _ in pairs])
-        for i, (out, (_, exact)) in enumerate(zip(outputs, pairs, strict=True)):
-            terms = np.abs(exact_x) @ exact.terms.T + np.abs(exact.bias)
-            expected = exact_x @ exact.weight.T + exact.bias
-            check_close(f"result {i}", bits_of(out), dtype, expected, _ERROR * terms)
+        weight = residual = None
+        added = [np.zeros(rows) for rows in self.rows]
+        if self.eps is not None:
+            weight, exact_weight = inputs.add("norm_weight", rng.standard_normal(self.width), dtype)
+            exact_x = rms_norm(exact_x, exact_weight, self.eps)
+        if self.has_residual:
+            values = rng.standard_normal((*self.tokens, self.rows[0]))
+            residual, added[0] = inputs.add("residual", values, dtype)
+
+        layers = [layer for layer, _ in pairs]
+        outputs = ext.linear(x, layers, residual, weight, self.eps or 0, self.keeps_normed)
+        for i, (_, exact) in enumerate(pairs):
+            terms = np.abs(exact_x) @ exact.terms.T + np.abs(exact.bias) + np.abs(added[i])
+            expected = exact_x @ exact.weight.T + exact.bias + added[i]
+            check_close(f"result {i}", bits_of(outputs[i]), dtype, expected, _ERROR * terms)
+        if self.keeps_normed:
+            check_close("the norm", bits_of(outputs[-1]), dtype, exact_x, _ERROR * np.abs(exact_x))
         inputs.check(outputs)

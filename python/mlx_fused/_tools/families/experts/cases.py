@@ -93,4 +93,17 @@ def _linear() -> Named:
         )
 
 
-CASES = {"experts": (_formats, _sizes, _values), "linear": (_linear,)}
+def _around_linear() -> Named:
+    both = LinearCall((5, 35), biased=(0,), eps=1e-6, keeps_normed=True, has_residual=True)
+    for view in LAYOUTS:
+        yield f"a norm and a residual, {view}", replace(both, tokens=(2, 3), view=view)
+    yield "a residual alone", LinearCall((9,), has_residual=True)
+    yield "a norm that is not kept", LinearCall((9, 2), eps=1e-6)
+    yield "a norm of half a piece", replace(both, formats=("nvfp4",), width=48)
+    for width in (2880, 8256):
+        yield f"a norm of {width}", replace(both, rows=(6,), width=width)
+    for name, scale in (("zeros", 0), ("less than eps", 1e-4), ("squares beyond float16", 1e4)):
+        yield f"a norm of {name}", replace(both, scale=scale)
+
+
+CASES = {"experts": (_formats, _sizes, _values), "linear": (_linear, _around_linear)}

@@ -6,7 +6,6 @@ from functools import partial
 import mlx.core as mx
 
 from ...._backends import on_gpu
-from ...._extension import ext
 from ...._integrations.mlx_lm.startup.experts import Experts, Format
 from ...._integrations.mlx_lm.startup.linear import Linear, in_turn
 from ...bench.timing import Chain, Contest
@@ -45,13 +44,18 @@ def experts(tokens: int, use: Experts = QWEN, count: int | None = None) -> Conte
 
 
 def linear(tokens: int, width: int = 2048, rows: tuple[int, ...] = (8192, 4096, 32, 32)) -> Contest:
-    """By default, the projections that share the input of that model's gated delta layers."""
-    use = Linear(mx.bfloat16, False, width, tuple((n, _FOUR_BITS) for n in rows))
+    """By default, the projections that share the input of that model's gated delta layers.
+
+    As in a model, several follow a norm, and a lone one is added to the residual.
+    """
+    projections, is_lone = tuple((n, _FOUR_BITS) for n in rows), len(rows) == 1
+    use = Linear(mx.bfloat16, False, width, projections, not is_lone, has_residual=is_lone)
     chain = Chain(sum(rows) * width * 9 // 16)
-    sets = [use.layers(seed, max(rows)) for seed in range(chain.sets)]
+    sets = [use.operands(seed, max(rows), tokens) for seed in range(chain.sets)]
     for arrays in (x := use.normal(99, 1, tokens, width), *sets):
         mx.eval(arrays)
-    ours, stock = (in_turn(way, x, sets, chain.layers) for way in (ext.linear, use.stock))
+    ways = use.ours, partial(use.stock, Format.stock)
+    ours, stock = (in_turn(way, x, sets, chain.layers) for way in ways)
     return Contest(chain, ours, {"eager": stock})
 
 
