@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <climits>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
+#include "csrc/accelerate/id_map.h"
 #include "csrc/mlx_compat/buffers.h"
 #include "csrc/mlx_compat/graph.h"
 
@@ -16,13 +16,13 @@ class Graph {
  public:
   // The pending nodes behind `roots`, as far as the arrays that the call was given. This does not
   // recurse, since a graph may be thousands of layers deep.
-  Graph(const Arrays& roots, const auto& is_given) : numbers_(kUsualNodes) {
+  Graph(const Arrays& roots, const auto& is_given) {
     std::vector<std::pair<const mx::array*, size_t>> path;  // With the next input of each.
     path.reserve(kUsualNodes);
     nodes_.reserve(kUsualNodes);
     const auto enter = [&](const mx::array& x) {
       // It keeps the number -1 if it was given.
-      if (is_pending(x) && numbers_.try_emplace(x.id(), -1).second && !is_given(x)) {
+      if (is_pending(x) && numbers_.add(x.id(), -1) && !is_given(x)) {
         path.emplace_back(&x, 0);
       }
     };
@@ -33,9 +33,10 @@ class Graph {
           enter(x->inputs()[next++]);
           continue;
         }
-        const int number = numbers_[x->id()] = int(nodes_.size());
-        std::ranges::for_each(
-            x->siblings(), [&](const mx::array& s) { numbers_[s.id()] = number; });
+        numbers_.set(x->id(), int(nodes_.size()));
+        for (const mx::array& sibling : x->siblings()) {
+          numbers_.set(sibling.id(), int(nodes_.size()));
+        }
         nodes_.push_back(*x);
         path.pop_back();
       }
@@ -98,22 +99,24 @@ class Graph {
   static constexpr size_t kUsualNodes = 48;  // Of an attention layer.
 
   int number_of(const mx::array& x) const {
-    const auto found = numbers_.find(x.id());
-    return found == numbers_.end() ? kUnseen : found->second;
+    const int* found = numbers_.find(x.id());
+    return found ? *found : kUnseen;
   }
 
   // The highest number behind `from`, or nothing if one of `found` is behind it. No node with a
   // number below `earliest` depends on those.
   std::optional<int> latest_input(const mx::array& from, const Arrays& found, int earliest) const {
     int latest = -1;
-    std::vector<const mx::array*> open = {&from};
-    std::unordered_set<uintptr_t> closed;
+    std::vector<const mx::array*> open;
+    open.reserve(kUsualNodes);
+    open.push_back(&from);
+    IdMap closed;
     while (!open.empty() && !std::ranges::count(found, open.back()->id(), &mx::array::id)) {
       const Arrays& inputs = open.back()->inputs();
       open.pop_back();
       for (const mx::array& x : inputs) {
         const int number = is_pending(x) ? number_of(x) : INT_MIN;
-        if (number >= earliest && closed.insert(x.id()).second) {
+        if (number >= earliest && closed.add(x.id(), number)) {
           open.push_back(&x);
           latest = std::max(latest, number == kUnseen ? -1 : number);
         }
@@ -123,7 +126,7 @@ class Graph {
   }
 
   Arrays nodes_;
-  std::unordered_map<uintptr_t, int> numbers_;  // Each array's place in nodes_, or -1 if given.
+  IdMap numbers_;  // Each array's place in nodes_, or -1 if given.
   // A replacement can give a node inputs that come after it. For each node, this has the first such
   // node that may depend on it.
   std::vector<int> first_users_;

@@ -19,15 +19,12 @@ constexpr Py_ssize_t kLongestList = 4096;
 // many objects deep.
 void collect(Arrays& found, nb::handle value, int objects, int depth = 0) {
   static const nb::handle dict_name = PyUnicode_InternFromString("__dict__");
+  static const nb::handle no_arrays_name = PyUnicode_InternFromString("_has_no_arrays");
   PyObject* object = value.ptr();
-  if (value.is_none() || PyLong_Check(object) || depth > kDeepest) {
+  if (value.is_none() || PyLong_Check(object) || PyUnicode_Check(object) || depth > kDeepest) {
     return;
   }
-  if (const mx::array* x = as_array(value)) {
-    if (is_pending(*x)) {
-      found.push_back(*x);
-    }
-  } else if (PyTuple_Check(object) || PyList_Check(object)) {
+  if (PyTuple_Check(object) || PyList_Check(object)) {
     for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(object), kLongestList); ++i) {
       collect(found, PySequence_Fast_GET_ITEM(object, i), objects, depth + 1);
     }
@@ -35,7 +32,11 @@ void collect(Arrays& found, nb::handle value, int objects, int depth = 0) {
     for (const auto& item : nb::borrow<nb::dict>(value)) {
       collect(found, item.second, objects, depth + 1);
     }
-  } else if (objects > 0) {
+  } else if (const mx::array* x = as_array(value)) {
+    if (is_pending(*x)) {
+      found.push_back(*x);
+    }
+  } else if (objects > 0 && !nb::hasattr(value, no_arrays_name)) {
     collect(found, nb::getattr(value, dict_name, nb::none()), objects - 1, depth);
   }
 }

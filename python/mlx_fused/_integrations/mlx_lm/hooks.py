@@ -53,12 +53,14 @@ class Owner:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caches = caches_in([*args[1:], *kwargs.values()])
-        call = partial(
-            ext.run_step, self.judge, self.observer, self.searched, bool(caches), function
-        )
+        call = partial(self._run, bool(caches), function)
+        return step.run(call, args, kwargs, caches, self.batching, self.replayer)
+
+    def _run(self, has_cache: bool, *call: Any) -> Any:
+        """A replayed step never gets here."""
         try:
             _set_stand_ins(True)
-            return step.run(call, args, kwargs, caches, self.batching, self.replayer)
+            return ext.run_step(self.judge, self.observer, self.searched, has_cache, *call)
         finally:
             _set_stand_ins(False)
 

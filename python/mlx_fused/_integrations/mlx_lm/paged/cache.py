@@ -40,6 +40,8 @@ MAY_TRIM_FAR = ContextVar("may_trim_far", default=False)
 class PagedKVCache:
     """One layer's keys and values, in pools that all of a model's sequences share."""
 
+    _has_no_arrays = True  # So a step need not search its attributes for the roots of its graph.
+
     def __init__(self, store: Store, layer: int, batch: Batch | None = None) -> None:
         self._store = store
         self._layer = layer
