@@ -60,10 +60,11 @@ def _quantize(model: Any) -> None:
     )
 
 
-def lazy_model(name: str, layers: int | None = None) -> Any:
+def lazy_model(name: str, layers: int | None = None, **changes: Any) -> Any:
     config = _config(name)
+    text = config.get("text_config", config)
+    text |= changes
     if layers:
-        text = config.get("text_config", config)
         text["num_hidden_layers"] = layers
         if "layer_types" in text:
             text["layer_types"] = text["layer_types"][:layers]
@@ -75,8 +76,8 @@ def lazy_model(name: str, layers: int | None = None) -> Any:
     return model.eval()
 
 
-def build(name: str, layers: int | None = None) -> Any:
-    model = lazy_model(name, layers)
+def build(name: str, layers: int | None = None, **changes: Any) -> Any:
+    model = lazy_model(name, layers, **changes)
     for part in (*model.layers, model):  # So that only one layer is ever unquantized.
         mx.eval(part.parameters())
     mx.clear_cache()

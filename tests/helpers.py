@@ -40,6 +40,15 @@ def distance(a, b):
     return mx.abs(a.astype(mx.float32) - b.astype(mx.float32)).max().item()
 
 
+def peak_growth(work):
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    work()
+    mx.synchronize()
+    return mx.get_peak_memory() - before
+
+
 def huge(*shape):
     return mx.broadcast_to(mx.array(0.0), shape)
 

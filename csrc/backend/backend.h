@@ -37,16 +37,8 @@ class Backend {
   }
 
   // Keeps an array's memory until the kernels that the current primitive launches have finished.
-  // Only for scratch: on Metal, MLX stops ordering other command buffers by an array that is held.
+  // Never for one that they bind: on Metal, MLX stops ordering other command buffers by it.
   virtual void hold(const mx::array& x, mx::Stream stream) = 0;
-
-  // Memory that only the launches of the current primitive use. It may hold anything at first.
-  mx::array scratch(mx::Shape shape, mx::Dtype dtype, mx::Stream stream) {
-    mx::array x(std::move(shape), dtype, nullptr, {});
-    allocate(x, stream);
-    hold(x, stream);
-    return x;
-  }
 
   // An array of numbers that the host has just worked out, and that only kernels will read.
   virtual mx::array upload(std::span<const int32_t> numbers, mx::Stream) {

@@ -51,6 +51,21 @@ inline long holders_of(const mx::array& x) { return handle_of(x).use_count(); }
 // While it lasts, no other array gets the id of `x`. It keeps neither the array nor its buffer.
 inline std::weak_ptr<void> weak_handle(const mx::array& x) { return handle_of(x); }
 
+// An empty array whose buffer keeps `held` alive.
+inline mx::array keeper_of(std::shared_ptr<void> held) {
+  const mx::allocator::Buffer none(nullptr);
+  const auto let_go = [held](mx::allocator::Buffer) {};
+  // Later releases join the buffer and its deleter in one argument.
+  return [&]<typename Array>(Array keeper) {
+    if constexpr (requires { keeper.set_data(none, let_go); }) {
+      keeper.set_data(none, let_go);
+    } else {
+      keeper.set_data(typename Array::Data(none, let_go));
+    }
+    return keeper;
+  }(mx::array({0}, mx::uint8, nullptr, {}));
+}
+
 // If the caller's is the last handle of a pending node, lets go of the node's inputs. To free a
 // node MLX builds a hash map of its inputs, which costs more than making the node did.
 inline bool release_if_dropped(mx::array& node) {

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from helpers import distance, normal, same_bits
+from helpers import distance, normal, peak_growth, same_bits
 from mlx_fused import Rotary, paged_attention, rope_pool_fused
 from mlx_fused._backends import Variant
 from mlx_fused._tools.families.attention.calls import AttentionCall
@@ -194,6 +194,20 @@ def test_200_steps_of_writing_and_attending_are_right_in_flat_memory(device, com
     q, k = (mx.fast.rope(x, 64, traditional=False, base=1e4, scale=1, offset=0) for x in (q, k))
     stock = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask="causal")
     assert distance(mx.stack(outs, axis=2), stock) < 1e-4
+
+
+def test_calls_that_are_queued_together_take_turns_with_one_scratch_array(device):
+    pool, lengths = normal(1, 8192, 1, 64), mx.array([8192, 300, 70, 2000])
+    table, queries = mx.zeros((4, 1), mx.int32), [normal(4, 32, 64, seed=i) for i in range(24)]
+    mx.eval(pool, lengths, table, queries)
+
+    def calls():
+        return [paged_attention(q, pool, pool, lengths, block_table=table) for q in queries]
+
+    alone, together = calls(), calls()
+    one = max(peak_growth(partial(mx.eval, out)) for out in alone)
+    assert peak_growth(partial(mx.eval, together)) < 6 * one
+    assert all(map(same_bits, together, alone))
 
 
 def test_shapeless_compile_takes_other_batches(device):

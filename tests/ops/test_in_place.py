@@ -6,19 +6,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from helpers import address, call_arguments, normal, primitives, same_bits
+from helpers import address, call_arguments, normal, peak_growth, primitives, same_bits
 from mlx_fused import Rotary, append_kv, moe, rope, rope_pool_fused
 
 MIB = 1 << 20
-
-
-def peak_growth(work):
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    work()
-    mx.synchronize()
-    return mx.get_peak_memory() - before
 
 
 def test_call_is_one_lazy_primitive_that_writes_nothing_until_evaluated(backend):

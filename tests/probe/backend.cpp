@@ -1,5 +1,5 @@
 // Stands in front of a real back end. It logs each launch, and can change it in a few ways.
-#include "csrc/backend/backend.h"
+#include "csrc/backend/scratch.h"
 
 #include <utility>
 #include <vector>
@@ -44,10 +44,10 @@ class Probe : public Backend {
     }
     // The kernel's result goes to scratch memory, and is then its first input.
     const Binding out = bindings.back();
-    const mx::array between = inner_.scratch(out.array->shape(), out.array->dtype(), stream);
+    const mx::array between = scratch(inner_, out.array->shape(), out.array->dtype(), stream);
     bindings.back().array = &between;
     inner_.launch(changed, stream);
-    bindings.front().array = &between;
+    bindings.front() = {&between, true};
     bindings.back() = out;
     inner_.launch(changed, stream);
   }

@@ -1,5 +1,6 @@
 #include "csrc/ops/attention/primitive.h"
 
+#include "csrc/backend/scratch.h"
 #include "csrc/core/forward_only.h"
 #include "csrc/core/heads.h"
 #include "csrc/core/planning.h"
@@ -78,7 +79,7 @@ class PagedAttention : public ForwardOnly<FusedPrimitive> {
     if (plan.slots > 0) {
       const mx::Shape shape = {
           int(plan.slots), outputs[0].shape(1), int(plan.args.splitting.pitch)};
-      arrays[kPartials] = &partials.emplace(backend.scratch(shape, mx::float32, stream()));
+      arrays[kPartials] = &partials.emplace(scratch(backend, shape, mx::float32, stream()));
     }
     std::array<Binding, kBuffers> bindings;
     for (uint32_t i = 0; i < kBuffers; ++i) {

@@ -1,5 +1,6 @@
 #include "csrc/ops/experts/plan.h"
 
+#include "csrc/backend/scratch.h"
 #include "csrc/core/planning.h"
 
 namespace mlx_fused::experts {
@@ -130,7 +131,7 @@ void launch_experts(
 
   const uint32_t tokens = uint32_t(out.size() / args.width);
   const mx::array hidden =
-      backend.scratch({int(tokens), int(args.pieces * kPiece)}, mx::float32, stream);
+      scratch(backend, {int(tokens), int(args.pieces * kPiece)}, mx::float32, stream);
   const bool is_gpu = backend.max_threadgroup_bytes() > 0;
 
   Plan first(backend, inputs, args, kX, {kUp, kOther + kUp, kGate, kOther + kGate});
@@ -141,7 +142,7 @@ void launch_experts(
 
   // The threads depend on the sizes alone, and so does the order of every sum.
   Plan second(backend, inputs, args, kResidual, {kDown, kOther + kDown});
-  second.bindings[kHidden] = binding(&hidden, false);
+  second.bindings[kHidden] = binding(&hidden, true);
   second.bindings[kOut] = binding(&out, true);
   second.launch(
       backend, "experts_down", out, ceil_div(args.width, is_gpu ? kRows : kPiece),
