@@ -70,6 +70,16 @@ MF_FUNC Codes<kBits> load_codes(
   return codes;
 }
 
+// That is one instruction on CUDA, but with two constants its compiler takes two.
+MF_FUNC uint32_t and_then_or(uint32_t x, uint32_t mask, uint32_t more) {
+#if defined(__CUDACC__)
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(more));
+  return x;
+#else
+  return (x & mask) | more;
+#endif
+}
+
 // Converting an integer is slow on both GPUs. So a code stays where it lies in the mantissa of a
 // float, whose exponent makes its lowest bit worth 1. One shift serves several codes.
 template <uint32_t kBits>
@@ -78,7 +88,8 @@ MF_FUNC float affine_code(const MF_THREAD uint32_t* words, uint32_t i) {
   const uint32_t window = bits_from(words, i / together * together * kBits, together * kBits);
   const uint32_t shift = i % together * kBits;
   const uint32_t base = (127 + 23 - shift) << 23;
-  return Scalar::as_float((window & ((1u << kBits) - 1) << shift) | base) - Scalar::as_float(base);
+  const uint32_t mask = ((1u << kBits) - 1) << shift;
+  return Scalar::as_float(and_then_or(window, mask, base)) - Scalar::as_float(base);
 }
 
 template <typename T, uint32_t kBits>
