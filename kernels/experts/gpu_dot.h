@@ -49,6 +49,19 @@ struct Codes {
   uint32_t words[kBits];
 };
 
+// A threadgroup reads a weight once. On CUDA this leaves the nearest cache to the features.
+MF_FUNC Chunk load_once(const MF_DEVICE uint32_t* from) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  Chunk chunk;
+  asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
+      : "l"(from));
+  return chunk;
+#else
+  return as_chunk(*(const MF_DEVICE uint4*)from);
+#endif
+}
+
 // Only nvfp4 can have half a piece.
 template <uint32_t kBits, bool kMayBeHalf>
 MF_FUNC Codes<kBits> load_codes(
@@ -60,7 +73,7 @@ MF_FUNC Codes<kBits> load_codes(
   for (uint32_t w = 0; w < kBits; ++w) {
     if (kBits % 4 == 0 && access == kWhole) {
       if (w % 4 == 0) {
-        chunk = as_chunk(((const MF_DEVICE uint4*)from)[w / 4]);
+        chunk = load_once(from + w);
       }
       codes.words[w] = chunk.words[w % 4];
     } else {

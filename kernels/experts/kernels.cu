@@ -7,9 +7,18 @@ namespace {
 
 enum Kernel { kUp, kDown, kLinear };
 
+constexpr uint32_t most_threads(Kernel kernel) {
+  return kernel == kUp ? uint32_t(kUpThreads) : uint32_t(kMaxThreads);
+}
+
+// With four bits, 1,024 threads of 64 registers on a core are faster than fewer with more.
+constexpr uint32_t fewest_threadgroups(Kernel kernel, uint32_t format) {
+  return format == kAffine4 || format == kMxfp4 ? 1024 / most_threads(kernel) : 0;
+}
+
 // kOnly is the format of all of the launch's matrices, which are aligned. kAbsent takes anything.
 template <typename T, Kernel kKernel, uint32_t kOnly>
-__global__ void __launch_bounds__(kKernel == kUp ? uint32_t(kUpThreads) : uint32_t(kMaxThreads))
+__global__ void __launch_bounds__(most_threads(kKernel), fewest_threadgroups(kKernel, kOnly))
     project(Buffers<T> buffers, const __grid_constant__ Args args, Options options) {
   extern __shared__ float partial[];
   options = kOnly == kAbsent

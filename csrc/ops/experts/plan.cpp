@@ -175,8 +175,12 @@ void launch_linear(
     stripes += ceil_div(rows, backend.max_threadgroup_bytes() > 0 ? kRows : kPiece);
     plan.bindings[kOut + i] = binding(&outputs[i], true);
   }
-  plan.launch(
-      backend, "linear", outputs[0], stripes, threads_for(ceil_div(args.width, kPiece)), stream);
+  // A thread takes longer to start and to share its sums than to multiply one piece. So it gets at
+  // least two, if the rows are enough to fill a GPU even then.
+  constexpr uint32_t kManyStripes = 1024;
+  const uint32_t pieces = ceil_div(args.width, kPiece);
+  const uint32_t each = stripes >= kManyStripes && pieces <= kMaxThreads ? 2 : 1;
+  plan.launch(backend, "linear", outputs[0], stripes, threads_for(ceil_div(pieces, each)), stream);
 }
 
 }  // namespace mlx_fused::experts

@@ -147,7 +147,9 @@ class Experts(Use):
 
     def token_arrays(self, tokens: int) -> dict[str, Any]:
         sizes = {"weights": self.top_k, "shared_logit": 1, "residual": self.width}
-        return {name: self.normal(7, 1, tokens, sizes[name]) / 8 for name in self.extras}
+        # As views, since a tiny array that no kernel has just written is slow to read on CUDA.
+        values = self.normal(7, 1, tokens, max(sizes.values())) / 8
+        return {name: values[..., : sizes[name]] for name in self.extras}
 
     def ours(self, x: mx.array, indices: mx.array, layers: Any, extras: Any) -> mx.array:
         options = {"weights": None, "shared": layers[3:] if self.hidden[1] else None} | extras
