@@ -119,6 +119,7 @@ FAULTS = {
     "attention: qv with K's order of rows": (ATTEND, "offset_index_across(row), 0)", "row, 0)"),
     "attention: qv with the first tile": (ATTEND, "for_qv(for_tile(w, tile))", "for_qv(w)"),
     "attention: qv has no room": (ATTENTION_PLAN, "a.v_size, a.v_pool.bits, itemsize)", "1, 0, 4)"),
+    "scratch: MLX takes it for a temporary": ("csrc/backend/scratch.h", "keeper_of(x)", "*x"),
     "attention: too little scratch": (ATTENTION_PLAN, "queries) + queries)", "queries) - 1)"),
     "copy_blocks: block past the pool": (
         "kernels/blocks/args.h",

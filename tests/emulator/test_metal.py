@@ -335,6 +335,16 @@ def test_attention_launches_only_what_its_shapes_call_for(emulated, call, kernel
     assert launched == [f"{kernel}_bfloat16" for kernel in kernels]
 
 
+def test_shared_scratch_is_bound_so_that_its_users_wait_for_one_another(emulated):
+    hidden, partials = 4, 18  # As in each family's args.h.
+    x, weight = normal(1, 64), normal(2, 64, 64)
+    experts = dispatches(emulated, moe.experts(x, mx.array([[0]]), None, weight, weight, weight))
+    attention = attention_dispatches(emulated, AttentionCall((300,), size=128))
+    for index, both in ((hidden, experts), (partials, attention)):
+        assert [index in one["outputs"] for one in both] == [True, True]
+        assert [one["temporaries"] for one in both] == [[], []]
+
+
 def test_widest_heads_fit_in_threadgroup_memory(emulated):
     call = AttentionCall((70,), heads=(8, 1), size=576, k_format=(8, 32), v_format=(4, 32))
     used = [d["threadgroup_bytes"] for d in attention_dispatches(emulated, call, mx.float32)]

@@ -42,6 +42,14 @@ def test_metal_keeps_stock_products_unless_ours_were_timed(emulated):
     assert decode(model)[1]["AddRmsNorm"] == 2 * LAYERS
 
 
+def test_metal_does_not_credit_ours_with_a_sum_that_the_next_norm_would_take(emulated):
+    products = ((8, linear.Format("affine", 4, 64, False)),)
+    alone = linear.Linear(mx.float16, False, 64, products)
+    summed = linear.Linear(mx.float16, False, 64, products, has_residual=True)
+    first, second = (sorted(primitives(*use.race().stock())) for use in (alone, summed))
+    assert first == second
+
+
 @pytest.mark.usefixtures("fresh_checks")
 @pytest.mark.parametrize(("ours", "choice"), [(0.5, "ours"), (0.9, "stock"), (2, "stock")])
 def test_metal_takes_ours_only_if_they_are_clearly_faster(emulated, monkeypatch, ours, choice):

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "mlx/array.h"
 
@@ -23,6 +24,15 @@ class CommandBuffer {
 
   void add_uncounted(const void* buffer) { seen_[buffer].reset(); }
 
+  void add_temporary(const mlx::core::array& x) {
+    std::erase_if(temporaries_, [](const auto& data) { return data.expired(); });
+    temporaries_.emplace(x.data_shared_ptr());
+  }
+
+  bool is_temporary(const mlx::core::array& x) const {
+    return temporaries_.contains(x.data_shared_ptr());
+  }
+
   void end_dispatch() {
     if (++dispatches_ > kMaxDispatches || elements_ >> 20 > kMaxMebielements) {
       ++commits_;
@@ -39,6 +49,7 @@ class CommandBuffer {
   static constexpr size_t kMaxMebielements = 40;
 
   std::map<const void*, std::optional<std::weak_ptr<void>>> seen_;
+  std::set<std::weak_ptr<void>, std::owner_less<>> temporaries_;
   size_t dispatches_ = 0;
   size_t elements_ = 0;
   size_t commits_ = 0;

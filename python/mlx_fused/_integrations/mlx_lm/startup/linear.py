@@ -91,19 +91,24 @@ class Linear(Use):
         return results + [x] * self.keeps_normed
 
     def comparisons(self) -> Iterator[Comparison]:
-        use = replace(self, width=min(self.width, _TURN + self.width % _TURN))
+        # With many rows a thread takes two turns over a short row too. Few rows need a long one.
+        long = _TURN + (self.width - 1) % _TURN + 1
+        for width in sorted({min(self.width, long), long}):
+            yield replace(self, width=width)._comparison()
+
+    def _comparison(self) -> Comparison:
         tokens = 1 + self.has_many_tokens
-        x, operands = use.normal(99, 1, tokens, use.width), use.operands(0, 17, tokens)
+        x, operands = self.normal(99, 1, tokens, self.width), self.operands(0, 17, tokens)
         count = len(self.projections)
         # A projection of one row has no length of its own to measure an error by.
         ours, exact = (
             [mx.concatenate(results[:count], -1), *results[count:]]
             for results in (
-                use.ours(x, operands),
-                use.stock(Format.exact, x.astype(mx.float32), operands),
+                self.ours(x, operands),
+                self.stock(Format.exact, x.astype(mx.float32), operands),
             )
         )
-        yield Comparison(ours, exact)
+        return Comparison(ours, exact)
 
     def race(self) -> Race:
         return replace(self, width=max(self.width, SHORTEST_RACED_ROW))._race()
@@ -119,5 +124,8 @@ class Linear(Use):
             mx.eval(arrays)
         sizes = " + ".join(str(own) for own, _ in self.projections)
         shape = f"{x.shape[1]} x {sizes} rows of {self.width}"
-        ways = self.ours, partial(self.stock, Format.stock)
-        return Race(shape, depth, *(in_turn(way, x, sets, depth) for way in ways))
+        # Beside stock's products, one launch does a sum and the next norm. So that ours is not
+        # credited with that launch twice, stock pays only for the norm.
+        plain = [one._replace(residual=None) for one in sets] if self.has_to_win() else sets
+        stock = in_turn(partial(self.stock, Format.stock), x, plain, depth)
+        return Race(shape, depth, in_turn(self.ours, x, sets, depth), stock)

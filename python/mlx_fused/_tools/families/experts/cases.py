@@ -100,6 +100,7 @@ def _around_linear() -> Named:
     yield "a residual alone", LinearCall((9,), has_residual=True)
     yield "a norm that is not kept", LinearCall((9, 2), eps=1e-6)
     yield "a norm for many rows", replace(both, rows=(4090, 6), width=64, tokens=(1,))
+    yield "two turns for each thread", replace(both, rows=(4090, 6), width=1088, tokens=(1,))
     yield "a norm of half a piece", replace(both, formats=("nvfp4",), width=48)
     for width in (2880, 8256):
         yield f"a norm of {width}", replace(both, rows=(6,), width=width)

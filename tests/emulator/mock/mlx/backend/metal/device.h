@@ -181,8 +181,9 @@ class CommandEncoder {
 
   void set_output_array(array& x, int index, int64_t offset = 0) { bind(x, index, offset, true); }
 
-  // A kernel has ended when its dispatch returns, so nothing has to be kept alive for it.
-  void add_temporary(array) {}
+  // A kernel has ended when its dispatch returns, so nothing has to be kept alive for it. But MLX
+  // puts no fence between encoders for a temporary, so a dispatch tells which ones it binds.
+  void add_temporary(array x) { emulator::command_buffer.add_temporary(x); }
 
   template <typename T>
   void set_bytes(const T* values, int count, int index) {
@@ -251,6 +252,9 @@ class CommandEncoder {
     emulator::command_buffer.add(x);
     untracked_.erase(index);
     (written ? outputs_ : inputs_).push_back(index);
+    if (emulator::command_buffer.is_temporary(x)) {
+      temporaries_.push_back(index);
+    }
     char* memory = const_cast<char*>(x.data<char>()) - x.offset();
     if (emulator::is_copied(x)) {
       // By allocation, so that aliases stay aliases.
@@ -289,6 +293,7 @@ class CommandEncoder {
     list("constants", constants);
     list("inputs", inputs_);
     list("outputs", outputs_);
+    list("temporaries", temporaries_);
     emulator::log << "}\n";
   }
 
@@ -299,6 +304,7 @@ class CommandEncoder {
   std::set<int> untracked_;
   decltype(dispatch_.threadgroup_lengths) left_set_;  // Metal keeps these for the next kernel.
   std::vector<int> inputs_;
+  std::vector<int> temporaries_;
   std::vector<int> outputs_;
 };
 
