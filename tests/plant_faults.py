@@ -241,6 +241,11 @@ FAULTS = {
         "a.experts, s.later_wins)",
         "a.experts, !s.later_wins)",
     ),
+    "rule: heads and sequences are mixed up": (
+        f"{RULES}rules/head_products.cpp",
+        "mx::swapaxes(x, 0, 1, s)",
+        "x",
+    ),
     "rule: uneven clamps": (f"{RULES}rules/activation.h", "low == -f.up_limit && ", ""),
     "rule: two epsilons for Q and K": (
         f"{RULES}rules/gated_delta.cpp",

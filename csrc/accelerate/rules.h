@@ -31,10 +31,11 @@ struct Rule {
 // The most tokens of a sequence in a decoding or verifying step.
 constexpr int kMostNewTokens = 16;
 
-extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm, kLinear;
+extern const Rule kRopeCache, kAttention, kGatedDelta, kExperts, kRoute, kAddRmsNorm, kLinear,
+    kHeadProducts;
 
 // Where two rules could take the same sum, product or norm, the earlier one saves more launches.
 inline constexpr const Rule* kRules[] = {&kRopeCache, &kAttention, &kGatedDelta, &kExperts,
-                                         &kRoute,     &kLinear,    &kAddRmsNorm};
+                                         &kRoute,     &kLinear,    &kAddRmsNorm, &kHeadProducts};
 
 }  // namespace mlx_fused

@@ -70,7 +70,8 @@ def test_rules_and_launches_are_those_of_a_real_step(device, name, paged):
     ours = launched(model)
     nodes = {"rope_cache": "RopeCache", "attention": "PagedAttention", "gated_delta": "GatedDelta"}
     nodes |= {"experts": "Experts", "route": "Route", "add_rms_norm": "AddRmsNorm"}
-    assert report.rules == {rule: ours.count(node) for rule, node in nodes.items()} | {"linear": 0}
+    for_quantized = {"linear": 0, "head_products": 0}
+    assert report.rules == {rule: ours.count(node) for rule, node in nodes.items()} | for_quantized
     assert report.launches == (len(stock), len(ours) + ours.count("Experts"))
     assert report.launches.ours < report.launches.stock
 

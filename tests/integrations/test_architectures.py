@@ -109,7 +109,9 @@ def test_4_bit_model_in_bfloat16_is_as_near_to_float32_as_stock_is(device, name,
         architectures.serve_without_a_cache(quantized(mx.float32)),
         quantized(mx.bfloat16),
     )
-    allowed = 2 * error(model)
+    # On CUDA, stock gives every head of an MLA batch the first head's quantized weights.
+    with mx.stream(mx.cpu if name == "deepseek_v3" else mx.default_device()):
+        allowed = 2 * error(model)
     assert accelerate(model, paged=paged).fused
     assert error(model) < allowed < 0.1 * mx.abs(right).max().item()
 

@@ -5,8 +5,7 @@
 // The *absorbed* form multiplies the queries and the output by those weights instead.
 #pragma once
 
-#include "csrc/mlx_compat/graph.h"
-#include "mlx/ops.h"
+#include "csrc/mlx_compat/quantized.h"
 #include "mlx/utils.h"
 
 namespace mlx_fused {
@@ -68,34 +67,20 @@ struct Latent {
     return x.inputs()[0].shape() == one_head ? x.inputs()[0] : x;
   }
 
-  static std::tuple<int, int, mx::QuantizationMode, bool> state_of(const mx::array& product) {
-    return static_cast<const mx::QuantizedMatmul&>(product.primitive()).state();
-  }
-
-  // A product with one input more would have a global scale.
   static const mx::array* expanded_from(const mx::array& x) {
-    const bool is_product = is(x, "Matmul") ||
-        (is(x, "QuantizedMatmul") &&
-         x.inputs().size() == (std::get<2>(state_of(x)) == mx::QuantizationMode::Affine ? 4 : 3));
+    const bool is_product = is(x, "Matmul") || (x.ndim() == 4 && is_quantized_product(x));
     return is_product ? &shared_by_heads(x.inputs()[0]) : nullptr;
   }
 
   // `x` times the weights of `product`, or their transpose.
   static mx::array multiply_as(
       const mx::array& product, const mx::array& x, bool transposes, mx::Stream s) {
-    const std::vector<mx::array>& in = product.inputs();
+    std::vector<mx::array> in = product.inputs();
     if (is_named(product, "Matmul")) {
       return mx::matmul(x, transposes ? mx::swapaxes(in[1], -1, -2, s) : in[1], s);
     }
-    using enum mx::QuantizationMode;
-    const auto [group_size, bits, mode, transpose] = state_of(product);
-    const char* name = mode == Affine ? "affine"
-        : mode == Mxfp4               ? "mxfp4"
-        : mode == Mxfp8               ? "mxfp8"
-                                      : "nvfp4";
-    const auto biases = mode == Affine ? std::optional(in[3]) : std::nullopt;
-    return mx::quantized_matmul(
-        x, in[1], in[2], biases, transpose != transposes, group_size, bits, name, s);
+    in[0] = x;
+    return quantized_product_as(product, in, transposes, s);
   }
 
   // where(mask, (rotary_queries * scale) @ rotary_keys.T, lowest)

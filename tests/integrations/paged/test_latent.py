@@ -1,5 +1,7 @@
 """MLA reads its pools in place, and what only looks like it keeps its values."""
 
+import itertools
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -57,6 +59,44 @@ def test_quantized_weights_are_absorbed(mode, bits):
         accelerate(model, **UNTUNED)
         assert_close(decode(model)[0], expected)
         assert "GatherRows" not in primitives(model(tokens(1, 3), cache=prompted(model, 5)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"paged": True}, {"paged": True, "compile": True}],
+    ids=["plain", "paged", "replayed"],
+)
+def test_each_head_of_a_batch_gets_its_own_quantized_weights(device, options):
+    """On CUDA, stock MLX gives every head of a batch the first head's."""
+    model, heads = latent_model(v_head_dim=64), ("embed_q", "unembed_out")
+    nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith(heads))
+    whole = tokens(2, 28)
+    with mx.stream(mx.cpu):
+        mx.eval(expected := model(whole))
+    accelerate(model, tune=False, **options)
+    cache = (
+        merged([make_prompt_cache(model) for _ in whole]) if options else make_prompt_cache(model)
+    )
+    for start, end in itertools.pairwise((0, 17, 18, 19, 20, 21, 22, 25, 28)):
+        got = model(whole[:, start:end], cache=cache)
+        assert_close(got, expected[:, start:end], 2e-3)
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="a Mac keeps stock's graph")
+def test_batch_repeats_no_quantized_weights():
+    class Heads(nn.Module):
+        def __call__(self, tokens, cache=None):
+            return mx.quantized_matmul(x[: len(tokens)], *weights, group_size=32)
+
+    x, weights = normal(3, 2, 5, 64), mx.quantize(normal(2, 7, 64), 32)
+    mx.eval(x, weights)
+    with mx.stream(mx.cpu):
+        (model := Heads()).layers = []
+        expected = model(tokens(3, 1))
+        accelerate(model)
+        got = model(tokens(3, 1))
+        assert ["Broadcast" in primitives(one) for one in (expected, got)] == [True, False]
+        assert_close(got, expected)
 
 
 def test_prompt_goes_to_stock(device):
