@@ -84,7 +84,7 @@ def main() -> None:
     means = mx.stack([scores(model, one, options.prompt) for one in passages]).mean(0)
     for (paged, bits), (loss, divergence) in zip(CACHES, means.tolist(), strict=True):
         name = f"{'paged' if paged else 'mlx-lm'}, {f'{bits} bits' if bits else options.dtype}"
-        print(f"{name:<18}perplexity {math.exp(loss):.2f}, KL divergence {divergence:.4f}")
+        print(f"{name:<18}perplexity {math.exp(loss):.2f}, KL divergence {abs(divergence):.4f}")
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def test_choice_withstands_noise_and_takes_little_time(monkeypatch, ours, stock,
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_kernel_that_the_gpu_runs_forty_times_over_is_left_out(kernel):
+def test_kernel_that_the_gpu_runs_a_thousand_times_over_is_left_out(kernel):
     if not mx.is_available(mx.Device(mx.gpu)):
         pytest.skip("MLX has no GPU here")
     model = small()

@@ -9,7 +9,8 @@ namespace {
 
 std::string launches;
 
-constexpr int kRepeats = 40;
+// Enough to show on a GPU that other processes keep busy.
+constexpr int kRepeats = 1000;
 
 class Probe : public Backend {
  public:
