@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import mlx.core as mx
 import pytest
 
 from mlx_fused._integrations.mlx_lm.paged.store import Store
@@ -121,6 +122,26 @@ def test_server_ends_if_its_model_cannot_have_the_options(folder):
     flags = ["--model", folder, "--host", "127.0.0.1", "--port", "0", "--paged", "--kv-bits", "8"]
     with pytest.raises(RuntimeError, match=r"ended with 1:(?s:.*)mlx-fused: --kv-bits needs"):
         run(sys.executable, "-m", "mlx_fused", "server", *flags, timeout=120)
+
+
+@pytest.mark.parametrize("flag", ["--model", "--draft-model", "--adapter-path"])
+def test_server_ends_if_a_model_s_files_are_missing(folder, tmp_path, flag):
+    flags = ["--model", folder, flag, tmp_path, "--host", "127.0.0.1", "--port", "0"]
+    with pytest.raises(RuntimeError, match=r"ended with 1:(?s:.*)cannot be loaded: FileNotFound"):
+        run(sys.executable, "-m", "mlx_fused", "server", *flags, timeout=120)
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "cut short", "weights"])
+def test_unreadable_prompt_cache_ends_the_command_with_its_name(folder, tmp_path, capsys, kind):
+    flags = cache_prompt(folder, file := tmp_path / "cache.safetensors")
+    whole = file.read_bytes()
+    file.unlink()
+    if kind == "weights":
+        mx.save_safetensors(file, {"weight": mx.zeros(4)})
+    elif kind != "missing":
+        file.write_bytes(whole[: len(whole) // 2 if kind == "cut short" else 0])
+    with pytest.raises(SystemExit, match=r"cache\.safetensors cannot be read as a prompt cache"):
+        generate(folder, capsys, *flags)
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])

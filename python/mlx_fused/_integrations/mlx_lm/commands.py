@@ -4,7 +4,6 @@ import argparse
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +19,7 @@ from .paged.budget import Budget, in_bytes, weight_bytes
 from .paged.model import PAGER, Pager, pagers_in
 
 COMMANDS = ("generate", "chat", "server")
+_OUR_ERRORS = ("[accelerate] ", "[to_paged] ")
 
 
 class _Loader:
@@ -31,8 +31,11 @@ class _Loader:
         self._pagers: dict[str, dict[str, Pager]] = {}
         self._saved: list[Any] = []  # The caches from a file, which is read before its model.
 
-    def load_cache(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loaded, flags = load(*args, **kwargs), self._choice.flags
+    def load_cache(self, load: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
+        try:
+            loaded, flags = load(path, **kwargs), self._choice.flags
+        except Exception as error:
+            sys.exit(f"mlx-fused: {path} cannot be read as a prompt cache of mlx-lm ({error!r})")
         self._saved = loaded[0]
         is_special = any(hasattr(c, "bits") or getattr(c, "keep", 0) for c in self._saved)
         if is_special and not (flags.paged or flags.kv_memory or flags.compile):
@@ -42,15 +45,7 @@ class _Loader:
 
     def load(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = load(path, *args, **kwargs)
-        try:
-            self._accelerate(loaded[0], str(path))
-        except ValueError as error:
-            # The server loads in a thread, and would go on listening without it.
-            is_default = path == self._choice.flags.model
-            if is_default and threading.current_thread() is not threading.main_thread():
-                print(f"mlx-fused: {as_flags(str(error))}", file=sys.stderr, flush=True)
-                os._exit(1)
-            raise
+        self._accelerate(loaded[0], str(path))
         return loaded
 
     def _accelerate(self, model: Any, path: str) -> None:
@@ -80,6 +75,21 @@ class _Loader:
         self._saved = []
 
 
+def _ending_on_failure(load_default: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The server loads its model in a thread, and would go on listening without it."""
+
+    def load(provider: Any) -> None:
+        try:
+            load_default(provider)
+        except Exception as error:
+            is_ours = str(error).startswith(_OUR_ERRORS)
+            why = as_flags(str(error)) if is_ours else f"The model cannot be loaded: {error!r}"
+            print(f"mlx-fused: {why}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    return load
+
+
 def run(command: str, arguments: Sequence[str]) -> int:
     try:
         module = importlib.import_module(f"mlx_lm.{command}")
@@ -99,6 +109,9 @@ def run(command: str, arguments: Sequence[str]) -> int:
             replace(
                 module, "load_prompt_cache", partial(loader.load_cache, module.load_prompt_cache)
             )
+        if command == "server":
+            provider = module.ModelProvider
+            replace(provider, "load_default", _ending_on_failure(provider.load_default))
         # Ranks have to take the same steps, but each would schedule by its own memory.
         if command == "server" and not choice.is_distributed_server:
             from .paged import server
@@ -110,7 +123,7 @@ def run(command: str, arguments: Sequence[str]) -> int:
         try:
             module.main()
         except (ValueError, MemoryError) as error:
-            if not str(error).startswith(("[accelerate] ", "[to_paged] ")):
+            if not str(error).startswith(_OUR_ERRORS):
                 raise
             sys.exit(f"mlx-fused: {as_flags(str(error))}")
     return 0
