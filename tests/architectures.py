@@ -320,9 +320,9 @@ def table(checked):
         if name in TRIED and any(cells := layer_cells(checked[name][1].report)):
             layers.setdefault(" | ".join(cells), []).append(name)
         if name in TRIED and (why := checked[name][2].report.not_compiled):
-            replays.setdefault(
-                why.partition(" raised ")[0] + " raises" * (" raised " in why), []
-            ).append(name)
+            why = why.partition(" raised ")[0] + " raises" * (" raised " in why)
+            why += ", so its batches run one sequence at a time" * ("several lengths" in why)
+            replays.setdefault(why, []).append(name)
 
     def lines_of(grouped):
         largest_first = sorted(grouped.items(), key=lambda row: (-len(row[1]), row[0]))

@@ -12,7 +12,7 @@ from mlx_fused._integrations.mlx_lm.replay.step import Step
 from mlx_fused._tools.cli import main
 from servers import saved, text_of, words
 from toolchain import run
-from versions import skip_old_mlx_lm
+from versions import OLD_MLX_LM, skip_old_mlx_lm
 
 PAGED = "2 of 2 attention layers fused, 2 paged, 2 with our attention"
 
@@ -126,6 +126,8 @@ def test_server_ends_if_its_model_cannot_have_the_options(folder):
 
 @pytest.mark.parametrize("flag", ["--model", "--draft-model", "--adapter-path"])
 def test_server_ends_if_a_model_s_files_are_missing(folder, tmp_path, flag):
+    if OLD_MLX_LM and flag == "--adapter-path":
+        pytest.skip("this mlx-lm's server never reads that flag")
     flags = ["--model", folder, flag, tmp_path, "--host", "127.0.0.1", "--port", "0"]
     with pytest.raises(RuntimeError, match=r"ended with 1:(?s:.*)cannot be loaded: FileNotFound"):
         run(sys.executable, "-m", "mlx_fused", "server", *flags, timeout=120)
@@ -164,6 +166,7 @@ def test_kv_bits_quantize_the_pools(folder, monkeypatch, command):
         ("chat --compile --no-paged", "--compile replays steps with the paged cache"),
         ("server --kv-memory 8GB --no-paged", "--kv-memory limits the paged cache"),
         ("generate --kv-memory 8GB --max-kv-size 64", "--kv-memory limits the paged cache"),
+        ("generate --kv-memory 8GB --kv-bits 8", "own cache is in use, since --kv-bits selects"),
         ("generate --paged --quantized-kv-start 5000", "--quantized-kv-start cannot be used with"),
         pytest.param(
             "server --paged --quantized-kv-start 9",

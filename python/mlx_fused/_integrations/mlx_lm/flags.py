@@ -66,10 +66,13 @@ def parser_that_fills(choice: Choice) -> type:
             paged = flags.paged is not False and not choice.why_not_paged
             if flags.kv_memory and choice.is_distributed_server:
                 self.error("--kv-memory cannot be used with a distributed server")
+            needs = "so it needs --paged here"
+            if choice.why_not_paged:
+                needs += f"; mlx-lm's own cache is in use, since {choice.why_not_paged}"
             if flags.kv_memory and not paged:
-                self.error("--kv-memory limits the paged cache, so it needs --paged here")
+                self.error(f"--kv-memory limits the paged cache, {needs}")
             if flags.compile and not paged:
-                self.error("--compile replays steps with the paged cache, so it needs --paged here")
+                self.error(f"--compile replays steps with the paged cache, {needs}")
             choice.options.update(paged=paged, kv_memory=flags.kv_memory)
             return flags
 
