@@ -26,6 +26,9 @@ struct Rule {
   // Looks for matches in a graph, and replaces them. With stand-ins it gets the graph of each
   // hooked module in which notes were left, and without any, that of the whole step.
   void (*rewrite)(Step& step, Graph& graph) = nullptr;
+
+  // Whether a whole step of this size can have a match. A prompt's graph takes long to search.
+  bool (*suits)(size_t sequences, size_t tokens) = nullptr;
 };
 
 // The most tokens of a sequence in a decoding or verifying step.

@@ -48,6 +48,13 @@ void collect(Arrays& found, const PythonCall& module, int objects) {
   collect(found, module.kwargs, objects);
 }
 
+// The sizes are those of the call's first argument, if that is tokens or their embeddings.
+bool suits(const Rule& rule, const PythonCall& module) {
+  const mx::array* x = module.args.size() > 1 ? as_array(module.args[1]) : nullptr;
+  const bool is_known = x && x->ndim() == (mx::issubdtype(x->dtype(), mx::integer) ? 2 : 3);
+  return !rule.suits || !is_known || rule.suits(x->shape(0), x->shape(1));
+}
+
 // The __call__ of a hooked class. The outermost one hands the call to the module's owner.
 nb::object call_hooked(nb::handle function, const Positional& args, const Keywords& kwargs) {
   if (Step* step = Step::current()) {
@@ -120,8 +127,10 @@ nb::object Step::call(const PythonCall& module, bool is_outermost) {
   for (size_t i = 0; i < std::size(kRules); ++i) {
     const Rule* rule = kRules[i];
     // Notes cannot wait for the step's end, since a later layer may evaluate the graph so far.
-    if (rule->rewrite && applies_rules() &&
-        (rule->stand_ins.empty() ? is_outermost && (searched_ >> i & 1) : !notes_.empty())) {
+    const bool is_due = rule->stand_ins.empty()
+        ? is_outermost && (searched_ >> i & 1) && (is_on_trial() || suits(*rule, module))
+        : !notes_.empty();
+    if (rule->rewrite && applies_rules() && is_due) {
       if (!graph) {
         Arrays roots;
         collect(roots, result, kObjects);

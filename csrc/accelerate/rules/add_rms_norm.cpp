@@ -38,8 +38,10 @@ void rewrite(Step& step, Graph& graph) {
   graph.visit_backwards([&](const mx::array& node) { fuse(step, graph, node); });
 }
 
+bool suits(size_t, size_t tokens) { return tokens <= kMostNewTokens; }
+
 }  // namespace
 
-const Rule kAddRmsNorm = {"add_rms_norm", {}, rewrite};
+const Rule kAddRmsNorm = {"add_rms_norm", {}, rewrite, suits};
 
 }  // namespace mlx_fused

@@ -247,9 +247,11 @@ void rewrite(Step& step, Graph& graph) {
   });
 }
 
+bool suits(size_t sequences, size_t tokens) { return sequences * tokens <= kMostTokens; }
+
 }  // namespace
 
-const Rule kExperts = {"experts", {}, rewrite};
+const Rule kExperts = {"experts", {}, rewrite, suits};
 
 // It applies with the experts.
 const Rule kRoute = {"route"};

@@ -51,8 +51,10 @@ void rewrite(Step& step, Graph& graph) {
   }
 }
 
+bool suits(size_t sequences, size_t) { return sequences > 1; }
+
 }  // namespace
 
-const Rule kHeadProducts = {"head_products", {}, rewrite};
+const Rule kHeadProducts = {"head_products", {}, rewrite, suits};
 
 }  // namespace mlx_fused

@@ -143,8 +143,12 @@ void rewrite(Step& step, Graph& graph) {
   }
 }
 
+bool suits(size_t sequences, size_t tokens) {
+  return sequences * tokens <= kMostTokens || mx::default_device() == mx::Device::cpu;
+}
+
 }  // namespace
 
-const Rule kLinear = {"linear", {}, rewrite};
+const Rule kLinear = {"linear", {}, rewrite, suits};
 
 }  // namespace mlx_fused
