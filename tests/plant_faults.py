@@ -157,7 +157,7 @@ FAULTS = {
         "first += a.tiles.value",
         "first += 2 * a.tiles.value",
     ),
-    "linear: a residual for every result": (PIECES, " || role != 0", ""),
+    "linear: a residual for every result": (PIECES, " || role != 0", " || role > 3"),
     "delta: no barrier before the norm": (
         DELTA,
         "    synchronize_threadgroup();\n    finish",
