@@ -17,6 +17,7 @@ from versions import skip_old_mlx_lm
 
 UNTUNED = {"paged": True, "tune": False}  # At these sizes, stock may win a race.
 SIZES = {"kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 32}
+HEADS = "embed_q", "unembed_out"  # The modules with weights for each head.
 NAMES = ["deepseek_v3", pytest.param("mistral4", marks=skip_old_mlx_lm("has no such model"))]
 
 
@@ -68,8 +69,8 @@ def test_quantized_weights_are_absorbed(mode, bits):
 )
 def test_each_head_of_a_batch_gets_its_own_quantized_weights(device, options):
     """On CUDA, stock MLX gives every head of a batch the first head's."""
-    model, heads = latent_model(v_head_dim=64), ("embed_q", "unembed_out")
-    nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith(heads))
+    model = latent_model(v_head_dim=64)
+    nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith(HEADS))
     whole = tokens(2, 28)
     with mx.stream(mx.cpu):
         mx.eval(expected := model(whole))
@@ -97,6 +98,20 @@ def test_batch_repeats_no_quantized_weights():
         got = model(tokens(3, 1))
         assert ["Broadcast" in primitives(one) for one in (expected, got)] == [True, False]
         assert_close(got, expected)
+
+
+def test_weights_that_are_quantized_after_accelerate_are_not_repeated_either(device):
+    early, late = latent_model(v_head_dim=64), latent_model(v_head_dim=64)
+    accelerate(late, tune=False)
+    for model in (early, late):
+        nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith(HEADS))
+        mx.eval(model.parameters())
+    with mx.stream(mx.cpu):
+        mx.eval(expected := early(tokens(2, 1)))
+    accelerate(early, tune=False)
+    got, usual = (model(tokens(2, 1), cache=make_prompt_cache(model)) for model in (late, early))
+    assert primitives(got).count("Broadcast") == primitives(usual).count("Broadcast")
+    assert_close(got, expected, 2e-3)
 
 
 def test_prompt_goes_to_stock(device):

@@ -29,6 +29,15 @@ def _modules(op: str, model: Any) -> dict[str, Any]:
     return dict(model.named_modules()[::-1])
 
 
+def _searched(named: dict[str, Any], outcome: Outcome) -> int:
+    """A search of the whole graph costs a step time, so it needs a match in the trial."""
+    rules = {name for name, count in outcome.rules.items() if count}
+    # This rule keeps results right, so it cannot wait for weights that are quantized later.
+    if any(cls.__name__ == "MultiLinear" for one in named.values() for cls in type(one).__mro__):
+        rules.add("head_products")
+    return sum(1 << i for i, name in enumerate(ext.rules()) if name in rules)
+
+
 def _report(named: dict[str, Any], outcomes: list[Outcome], paged: bool, gate: Gate) -> Report:
     found = {path: verdict for one in outcomes for path, verdict in one.verdicts.items()}
     verdicts = {path: found[path] for path in named if path in found}
@@ -131,8 +140,7 @@ def accelerate(
             raise ValueError(f"[accelerate] {name} needs a layer that can be paged, but {why}")
         for outcome in outcomes:
             batching = Batching.ONE_AT_A_TIME if outcome.no_batches else Batching.UNPADDED
-            # A search of the whole graph costs a step time, so it needs a match in the trial.
-            searched = sum(1 << i for i, name in enumerate(ext.rules()) if outcome.rules.get(name))
+            searched = _searched(named, outcome)
             # A trace shows the model its positions as a batch does, in an array.
             replayer = Replayer(report.replay) if report.replay and not outcome.no_batches else None
             owner = hooks.Owner(
