@@ -115,6 +115,15 @@ def emulated(request):
 
 
 @pytest.fixture
+def exact_memory():
+    """A buffer that MLX recycles from an earlier test can be larger than its array."""
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
+    yield
+    mx.set_cache_limit(limit)
+
+
+@pytest.fixture
 def quantized_matmul(monkeypatch):
     """MLX's CUDA build lacks this op for most shapes, so there it reads the pools from the CPU."""
     if mx.cuda.is_available():

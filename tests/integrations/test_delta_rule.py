@@ -217,6 +217,7 @@ def test_old_state_and_the_recurrence_s_own_result_keep_their_values(device, mon
 
 @skip_old_mlx_lm("writes these parts out in its layer")
 @pytest.mark.parametrize("is_tied", [True, False], ids=["Q and K", "two recurrences"])
+@pytest.mark.usefixtures("exact_memory")
 def test_convolution_that_is_used_twice_neither_crashes_nor_leaks(device, is_tied):
     class Layer(nn.Module):
         def __init__(self):

@@ -169,6 +169,7 @@ def test_either_keyword_settles_the_format_of_v(bits, group_size, size, v_size):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.usefixtures("exact_memory")
 def test_200_steps_of_writing_and_attending_are_right_in_flat_memory(device, compiled):
     steps, rotary, table = 200, Rotary(64, base=1e4), mx.random.permutation(26).reshape(2, 13)
     q, k, v = (normal(steps, 2, heads, 64, seed=i) for i, heads in enumerate((4, 2, 2)))

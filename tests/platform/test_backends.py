@@ -18,6 +18,7 @@ def test_unknown_kernel_is_an_error_and_nothing_is_written(backend):
     assert not arguments["v_pool"].any()
 
 
+@pytest.mark.usefixtures("exact_memory")
 def test_scratch_memory_lasts_for_a_call_and_no_longer(backend):
     gates = [normal(64, 1024, seed=seed) for seed in range(8)]
     up = normal(64, 1024, seed=8)

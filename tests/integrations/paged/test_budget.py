@@ -40,6 +40,7 @@ def test_step_that_cannot_fit_names_the_sizes_and_writes_nothing(device, kind):
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_bits": 8, "kv_group_size": 32}])
+@pytest.mark.usefixtures("exact_memory")
 def test_memory_stays_within_the_budget_while_the_pools_grow(device, options):
     """Writes alone, so that nothing but the pools takes memory."""
     limit, model = 2**24, small(num_hidden_layers=8)

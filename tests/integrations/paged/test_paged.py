@@ -159,6 +159,7 @@ def test_accelerating_again_keeps_the_pools_only_with_the_same_options(models):
     assert type(make_prompt_cache(models[1])[0]) is caches.KVCache
 
 
+@pytest.mark.usefixtures("exact_memory")
 def test_memory_is_flat_over_a_thousand_requests_and_comes_back_after_a_large_one(device, models):
     def after(requests):
         for seed in range(requests):

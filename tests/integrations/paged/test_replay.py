@@ -168,6 +168,7 @@ def test_change_to_the_model_after_a_trace_takes_effect(device, name):
     assert (status.why, status.traces) == (None, 1 if name == "restore" else 2)
 
 
+@pytest.mark.usefixtures("exact_memory")
 def test_kept_graph_keeps_neither_pools_nor_weights_alive(device):
     _, model, status = compiled("hybrid")
     weights = sum(x.nbytes for one in model.modules() for x in one.values() if type(x) is mx.array)
