@@ -30,7 +30,7 @@ def _routed(
 
 def contests() -> Iterator[tuple[str, Callable[[], Contest]]]:
     four = Format("affine", 4, 64, False)
-    # The experts of a layer, and the most tokens at which the rule applies to them.
+    # The experts of a layer, and the most tokens at which the rule can apply to them.
     layers = {
         "Qwen3.5-35B-A3B": (QWEN, 256, 128),
         "Qwen3-30B-A3B": (_routed(2048, 8, 768, four), 128, 64),

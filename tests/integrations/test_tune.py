@@ -14,7 +14,7 @@ import probe
 from architectures import build, serve, serve_without_a_cache
 from helpers import primitives
 from mlx_fused import accelerate
-from mlx_fused._integrations.mlx_lm.startup import attention, tune
+from mlx_fused._integrations.mlx_lm.startup import attention, gate, tune
 from mlx_fused._integrations.mlx_lm.startup.use import Race
 from small_models import LAYERS, assert_close, small, tokens
 
@@ -181,6 +181,34 @@ def test_choice_withstands_noise_and_takes_little_time(monkeypatch, ours, stock,
     use = SimpleNamespace(kernel="any", cache="", has_to_win=lambda: False)
     assert tune._run(use, Race("", 1, *steps)).choice == choice
     assert now[0] < 0.1 + 3 * max(ours) / 1e6
+
+
+def wide_vocabulary():
+    nn.quantize(model := small(vocab_size=16_416), 32, 4)
+    return model
+
+
+def large_experts():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 1024}
+    return small("qwen3_moe", hidden_size=1024, **sizes)
+
+
+@pytest.mark.parametrize("name", ["cuda", "cpu"])
+@pytest.mark.parametrize(
+    ("make", "node", "lost"), [(wide_vocabulary, "Linear", 1), (large_experts, "Experts", LAYERS)]
+)
+def test_cuda_does_not_race_what_is_known_to_lose(monkeypatch, name, make, node, lost):
+    raced, backend = [], type("Backend", (), {"name": name})
+    monkeypatch.setattr(gate, "default_backend", lambda: backend)
+    monkeypatch.setattr(tune, "time_uses", lambda uses: raced.extend(uses) or {})
+    with mx.stream(mx.cpu):
+        mx.eval(expected := (model := make())(tokens(2, 4)))
+        accelerate(model)
+        results = model(tokens(1, 1)), model(tokens(2, 4))
+        one, many = (primitives(result).count(node) for result in results)
+        assert one - many == lost * (name == "cuda")
+        assert any(use.loses_on_cuda() for use in raced) == (name == "cpu")
+        assert_close(results[1], expected)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

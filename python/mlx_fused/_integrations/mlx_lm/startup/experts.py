@@ -20,6 +20,9 @@ _FP_SCALES = {"mxfp4": 119, "nvfp4": 2, "mxfp8": 116}
 # A longer row only takes more turns of the same loop, so the check cuts it by multiples of this.
 _TURN = 1024
 
+# The weights in a projection of an expert that takes longer to read than to launch.
+_LARGE_EXPERT = 1 << 20
+
 # The tokens and the layers of a race, for few tokens and for many.
 _RACES = (1, 8), (16, 2)
 _RACE_BYTES = 256 << 20  # Of the experts that a race takes turns with.
@@ -135,6 +138,12 @@ class Experts(Use):
 
     def variants(self) -> list[Use]:
         return [replace(self, has_many_tokens=many) for many in (False, True)]
+
+    def loses_on_cuda(self) -> bool:
+        """Ours reads an expert for each token that chose it, which unquantized costs too much."""
+        is_quantized = any(one and one.mode for one in self.formats[:3])
+        is_large = self.width * self.hidden[0] >= _LARGE_EXPERT
+        return self.has_many_tokens and is_large and not is_quantized
 
     def layers(self, count: int) -> list[Any]:
         layers = []

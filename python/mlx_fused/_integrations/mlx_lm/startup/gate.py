@@ -25,6 +25,10 @@ USES: dict[str, tuple[type[Use], ...]] = {
 _ADVICE = "Please run `mlx-fused selftest`, and put its output in a bug report."
 
 
+def _loses(use: Use) -> bool:
+    return use.loses_on_cuda() and default_backend().name == "cuda"
+
+
 class Gate:
     """During the trial steps it only collects uses. Later it checks any new one on the spot."""
 
@@ -46,7 +50,7 @@ class Gate:
         for use in uses:
             if why := self._faults.get(use.kernel):
                 return why
-            if use.as_timed() in self._slower:
+            if use.as_timed() in self._slower or _loses(use):
                 return (
                     f"stock MLX is {'about as fast, or ' * use.has_to_win()}faster on this device"
                 )
@@ -68,7 +72,7 @@ class Gate:
         """Ends the collecting. Returns whether anything is left out."""
         uses, self._collected = list(self._collected or ()), None
         self._check(uses, stacklevel=3)
-        uses = [use for use in uses if use.kernel not in self._faults]
+        uses = [use for use in uses if use.kernel not in self._faults and not _loses(use)]
         raced = [u for u in uses if times and not (u.cache == "paged" and self.why_no_pools)]
         timed = tune.time_uses(raced)
         self.timings = list(timed.values())

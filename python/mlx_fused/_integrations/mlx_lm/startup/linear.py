@@ -17,6 +17,7 @@ from .use import DTYPES, Comparison, Race, Use, chained
 _TURN = 8192
 
 _MOST_TOKENS = 8  # As in the rule.
+_MOST_ROWS_FOR_MANY_TOKENS = 16_384  # On CUDA.
 _EPS = 1e-6
 
 # A race takes turns with weights of so many bytes, to get past the GPU's caches.
@@ -66,6 +67,11 @@ class Linear(Use):
     def has_to_win(self) -> bool:
         """Others' matrix-vector kernels have lost to MLX's on Metal."""
         return default_backend().name not in ("cpu", "cuda")
+
+    def loses_on_cuda(self) -> bool:
+        """Ours takes each token in turn. With enough rows, stock's keeps the tensor cores busy."""
+        rows = sum(own for own, _ in self.projections)
+        return self.has_many_tokens and rows > _MOST_ROWS_FOR_MANY_TOKENS
 
     def operands(self, seed: int, most_rows: int, tokens: int) -> Operands:
         layers = [

@@ -112,6 +112,10 @@ class Use(ABC):
         """Whether it is left to stock unless a race shows that ours is clearly faster."""
         return False
 
+    def loses_on_cuda(self) -> bool:
+        """Whether stock is known to be faster there, so that noise in a race cannot choose ours."""
+        return False
+
     def normal(self, seed: int, *shape: int) -> mx.array:
         """It leaves the global random state alone."""
         return mx.random.normal(shape, key=mx.random.key(seed)).astype(self.dtype)
