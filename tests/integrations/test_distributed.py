@@ -67,6 +67,7 @@ def two_free_ports():
 @pytest.mark.parametrize(
     "how", ["sharded", pytest.param("pipelined", marks=skip_old_mlx_lm("cannot pipeline Qwen2"))]
 )
+@pytest.mark.long
 def test_model_gives_the_logits_of_one_process(tmp_path, how, cache):
     launch = "from mlx._distributed_utils.launch import main; main()"
     flags = [

@@ -162,6 +162,7 @@ def test_fault_in_any_one_pipeline_is_caught(emulated, monkeypatch):
         pytest.param(88, "rope", id="four heads to a thread"),
     ],
 )
+@pytest.mark.long
 def test_fault_in_a_shader_that_only_some_calls_reach_is_caught(broken, size, kernel):
     with pytest.warns(RuntimeWarning, match=f"The {kernel} kernel disagrees") as caught:
         accelerate(in_bfloat16("qwen3", head_dim=size, **ONE_KV_HEAD))
